@@ -23,6 +23,7 @@ from shardq.hf.build import Filter, build, default_device, default_mesh, dense_m
 from shardq.hf.catalog import Catalog, Entry, saved_format
 from shardq.hf.files import locate, stored_tensors
 from shardq.hf.quantizer import NF4Config, options_of
+from shardq.kernels import ops
 from shardq.tensor.nf4 import NF4Tensor
 
 
@@ -77,6 +78,7 @@ def from_pretrained(
             raise ValueError(
                 f"device is {device}, but mesh is on {mesh.device_type}. Pass only one."
             )
+        ops.warm_up(torch.device(mesh.device_type if mesh else device or default_device()))
     with _world.together():
         model = build(
             config,

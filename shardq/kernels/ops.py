@@ -57,6 +57,12 @@ def backend(device: torch.device | str) -> str:
     return "torch" if _kernels(torch.device(device)) is reference else "triton"
 
 
+def warm_up(device: torch.device) -> None:
+    """Start Triton, which takes about a second, while the caller does something else."""
+    if (kernels := _kernels(device)) is not reference:
+        kernels.warm_up(device)
+
+
 def prepare(packed: Tensor) -> None:
     """Upload the kernels' tables now: it cannot be done while a CUDA graph is being captured."""
     if packed.is_cuda and type(packed) is Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardq.format import NF4_VALUES, RowFormat
 from shardq.kernels import tables
+from shardq.kernels.triton.startup import wait_for_warm_up
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Calling a compiled kernel directly saves about 10 us, but the convention is Triton's own.
@@ -76,6 +77,7 @@ class Kernel:
     def __init__(
         self, function: Any, device: torch.device, constants: dict[str, Any], **options: Any
     ) -> None:
+        wait_for_warm_up()
         self.function, self.device, self.constants = function, device, constants
         # A fused multiply-add would round differently from the reference.
         self.options = options | {"enable_fp_fusion": False}
