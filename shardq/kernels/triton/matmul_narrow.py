@@ -115,7 +115,7 @@ def narrow_kernel(
         next_words = _load_codes(start, at + following * (stride // 8), SCALES, ragged)
         next_unit = _unit(column, following, stride, per_word, COLUMNS)
         next_scale_words = load_word(start + SCALES + next_unit)
-        if steps > 2:
+        if steps > 8:  # on an H200, shorter rows are faster without it
             later = (step + 2) % steps * (stride // 2)
             prefetch(spot_start + tl.minimum(spot + later, ROW * 4 - 1))
         # The same as `step`, in a form that Triton can pipeline.
@@ -135,11 +135,13 @@ def narrow_kernel(
         )
         w = decode_words(words, planes, scale, scale, dtype)
         # Axes: chunk, octet, warp, row, run, pair of words, word, byte, nibble. A thread holds a
-        # run, and a tensor core takes the two words' bytes from it as 4 adjacent columns.
+        # run. In this order, each instruction's inputs are in adjacent registers as loaded.
         w = tl.reshape(w, (chunks, octets, WARPS, 8, 4, 2, 2, 4, 2))
-        w = tl.reshape(tl.permute(w, (2, 1, 3, 0, 7, 5, 4, 6, 8)), (WARPS, TILE_ROWS, DEPTH))
-        x = tl.permute(tl.reshape(x, (WARPS * chunks, 4, 8, 4, TILE_TOKENS)), (0, 2, 1, 3, 4))
-        total = tl.dot(w, tl.reshape(x, (WARPS, DEPTH, TILE_TOKENS)), total)
+        w = tl.reshape(tl.permute(w, (2, 1, 3, 0, 7, 6, 4, 5, 8)), (WARPS, TILE_ROWS, DEPTH))
+        # Axes: chunk, run, byte, pair of words, word, nibble, token.
+        x = tl.reshape(x, (WARPS * chunks, 4, 4, 2, 2, 2, TILE_TOKENS))
+        x = tl.reshape(tl.permute(x, (0, 2, 4, 1, 3, 5, 6)), (WARPS, DEPTH, TILE_TOKENS))
+        total = tl.dot(w, x, total)
         step, words, scale_words = following, next_words, next_scale_words
 
     result = tl.sum(total, 0)
