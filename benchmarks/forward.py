@@ -30,6 +30,8 @@ SHAPES = {
 CLOCKS = {"call": "time per call", "device": "device time"}
 # Quantization alone gives about 0.09. Much more means that a kernel is wrong, however fast.
 MAX_ERROR = 0.15
+# Calls between synchronizes when, as in training, the host runs ahead of the GPU.
+QUEUED = 8
 Cell = dict[str, dict[str, Any]]
 
 
@@ -137,18 +139,21 @@ def forward_backward(
             call = partial(lambda layer: torch.autograd.grad(layer(x), x, upstream), layer)
             call()
             peaks[library], calls[library] = timing.peak_memory(call), call
-    times = timing.interleaved_wall_times(calls, rounds=24, count=4)
-    dense = timing.median(times.get("bf16", []))
-    for library, samples in times.items():
-        row = {
-            "library": library,
-            "call us": timing.median(samples),
-            "spread %": timing.spread(samples),
-            "time / bf16": ratio(timing.median(samples), dense),
-            "peak MiB": peaks[library],
-        }
-        shape = " x ".join(map(str, weight.shape))
-        report.add(f"Forward and backward, {shape}, {tokens} tokens", row)
+    shape = " x ".join(map(str, weight.shape))
+    for clock, queued, count in (("time per call", 1, 4), ("queued", QUEUED, 1)):
+        runs = {library: partial(timing.repeat, call, queued) for library, call in calls.items()}
+        times = timing.interleaved_wall_times(runs, rounds=24, count=count)
+        dense = timing.median(times.get("bf16", []))
+        for library, samples in times.items():
+            row = {
+                "clock": clock,
+                "library": library,
+                "us": timing.median(samples) / queued,
+                "spread %": timing.spread(samples),
+                "time / bf16": ratio(timing.median(samples), dense),
+                "peak MiB": peaks[library],
+            }
+            report.add(f"Forward and backward, {shape}, {tokens} tokens", row)
 
 
 def main() -> None:

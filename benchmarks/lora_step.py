@@ -70,6 +70,7 @@ def compare(
             report.failures[f"{library}, {tokens.numel()} tokens"] = f"the loss is {loss}"
         row = {
             "library": library,
+            "steps": steps,
             "step ms": median / 1e3,
             "fastest ms": min(times[library]) / 1e3,
             "spread %": timing.spread(times[library]),
@@ -89,7 +90,7 @@ def main() -> None:
     cli.add_argument("--tokens", nargs="+", type=int, default=[256] if real else [8192, 2048])
     cli.add_argument("--shape", choices=models.SHAPES, default="llama-3-8b")
     cli.add_argument("--layers", type=int, default=3 if real else None)
-    cli.add_argument("--steps", type=int, default=3 if real else 4, help="timed steps")
+    cli.add_argument("--steps", type=int, help="timed steps; default: more for short ones")
     args = cli.parse_args()
 
     changes = {"num_hidden_layers": args.layers} if args.layers else {}
@@ -109,8 +110,8 @@ def main() -> None:
     report.notes.append(
         f"{world}. {args.shape} shapes with {config.num_hidden_layers} layers and a vocabulary of "
         f"{config.vocab_size}; bf16, LoRA rank 16 on all linears, activation checkpointing, eager. "
-        f"Median of {args.steps} steps, the libraries taking turns. bitsandbytes gets PEFT's layer "
-        "for it, and keeps all its scales on every rank."
+        "Medians, the libraries taking turns. bitsandbytes gets PEFT's layer for it, and keeps all "
+        "its scales on every rank."
     )
 
     contenders = {}
@@ -121,7 +122,9 @@ def main() -> None:
         length = min(count, SEQUENCE)
         tokens = torch.randint(config.vocab_size, (count // length, length), device=device)
         with report.attempt(f"{count} tokens"):
-            compare(report, contenders, tokens, args.steps)
+            # Short steps are bound by the host, whose speed wanders.
+            steps = args.steps or (3 if real else min(20, max(5, 40960 // count)))
+            compare(report, contenders, tokens, steps)
     dist.destroy_process_group()
     report.finish()
 

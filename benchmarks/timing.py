@@ -19,6 +19,11 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def repeat(call: Call, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
 def wall_times(call: Call, count: int) -> list[float]:
     """What a user waits for: each call, and a synchronize after it."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
