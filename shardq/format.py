@@ -62,10 +62,6 @@ class RowFormat:
             if type(flag) is not bool:
                 raise ValueError(f"{name} is {flag!r}; use True or False.")
 
-    def __hash__(self) -> int:
-        # Every launch looks a format up, and few formats share a width.
-        return self.columns
-
     @property
     def blocks(self) -> int:
         return ceil_div(self.columns, self.block_size)

@@ -14,6 +14,7 @@ from tests.checks import relative_error
 triton = pytest.importorskip("triton")
 
 from shardq.kernels import triton as kernels  # noqa: E402
+from shardq.kernels.triton.launch import allocator  # noqa: E402
 from shardq.kernels.triton.matmul import Matmul  # noqa: E402
 from shardq.kernels.triton.tiles import Tile, card_of  # noqa: E402
 
@@ -166,6 +167,23 @@ def test_past_2_to_the_31_elements(device):
     decoded = packed.dequantize()
     for ours, rows in zip(decoded.split(2**16), packed.packed.split(2**16), strict=True):
         assert torch.equal(ours, reference.dequantize(rows, packed.row_format, torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_quantizing_during_a_warm_up(device):
+    weight = torch.randn(8, 192)
+    ops.warm_up(device)
+    assert torch.equal(to_nf4(weight.to(device)).packed.cpu(), to_nf4(weight).packed)
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 5), (2, 1, 5)])
+def test_allocator_matches_torch_empty(shape, device):
+    new = allocator(shape, torch.float16, device)
+    ours, other, theirs = new(), new(), torch.empty(shape, dtype=torch.float16, device=device)
+    assert ours.data_ptr() != other.data_ptr()
+    for field in ("shape", "dtype", "device"):
+        assert getattr(ours, field) == getattr(theirs, field)
+    assert ours.stride() == theirs.stride()
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from shardq import convert
 from shardq.format import FORMAT_VERSION, RowFormat
+from shardq.kernels import ops
 from shardq.tensor.nf4 import NF4Tensor, from_packed, to_nf4
 
 METHOD = "shardq"
@@ -107,10 +108,13 @@ class NF4Quantizer(HfQuantizer):
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         _refuse_dense_broadcast()
-        if isinstance(device_map, dict) and "disk" in device_map.values():
+        places = set(device_map.values()) if isinstance(device_map, dict) else set()
+        if "disk" in places:
             raise ValueError(
                 "NF4 weights cannot be offloaded to disk. Remove 'disk' from device_map."
             )
+        for place in places:
+            ops.warm_up(torch.device(place))
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in (self._candidates if self.pre_quantized else self._targets)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import operator
 import os
-from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardq.format import RowFormat
-from shardq.kernels import reference
+from shardq.kernels import Product, reference
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Any other type may be a fake or functional stand-in, which no kernel can read.
@@ -26,8 +26,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_FUSED_TOKENS = 128
 # The fused matmul indexes its input and output with 32 bits.
 _MOST_FUSED_FEATURES = 1 << 19
-
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 @functools.cache
@@ -69,10 +67,7 @@ def prepare(packed: Tensor) -> None:
         _kernels(packed.device)
 
 
-def _layout_of(fmt: RowFormat) -> tuple[int, int, int, bool]:
-    return fmt.columns, fmt.block_size, fmt.scaler_block_size, fmt.double_quant
-
-
+_layout_of = operator.attrgetter("columns", "block_size", "scaler_block_size", "double_quant")
 _format_of = functools.cache(RowFormat)
 
 
@@ -126,15 +121,18 @@ def _dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def _product_for(
     input_shape: torch.Size,
-    fmt: RowFormat,
+    layout: tuple[int, int, int, bool],
     rows: int,
     has_bias: bool,
     transposed: bool,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Product:
-    """`linear` for plain tensors of this description, with every choice already made."""
-    kernels = _kernels(device)
+    """`linear` for plain tensors of this description, with every choice already made.
+
+    Every call looks this up, so the arguments are ones that hash without running Python code.
+    """
+    kernels, fmt = _kernels(device), _format_of(*layout)
     decode = functools.partial(_dequantize, fmt=fmt, dtype=dtype)
     if kernels is not reference and dtype in DTYPES and rows and fmt.columns:
         decode = kernels.decoder(fmt, rows, dtype, device)
@@ -160,10 +158,12 @@ def linear(
 
     The caller has checked shapes, dtypes and devices.
     """
+    layout = _layout_of(fmt)
     if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or _watched():
-        return linear_op(input, packed, bias, *_layout_of(fmt), transposed)
+        return linear_op(input, packed, bias, *layout, transposed)
+    rows, has_bias = packed.shape[0], bias is not None
     product = _product_for(
-        input.shape, fmt, packed.shape[0], bias is not None, transposed, input.dtype, input.device
+        input.shape, layout, rows, has_bias, transposed, input.dtype, input.device
     )
     return product(input, packed, bias)
 
@@ -219,10 +219,10 @@ def linear_op(
     double_quant: bool,
     transposed: bool,
 ) -> Tensor:
-    fmt = _format_of(columns, block_size, group, double_quant)
-    _check_width(packed, fmt.row_bytes)
+    layout = columns, block_size, group, double_quant
+    _check_width(packed, _format_of(*layout).row_bytes)
     product = _product_for(
-        input.shape, fmt, len(packed), bias is not None, transposed, input.dtype, input.device
+        input.shape, layout, len(packed), bias is not None, transposed, input.dtype, input.device
     )
     with torch.autocast(input.device.type, enabled=False):
         return product(input, packed, bias).contiguous()

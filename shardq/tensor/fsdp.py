@@ -50,8 +50,11 @@ class _PreAllGather:
         self.shard = shard
 
     def __call__(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
-        rows = self.shard._rows
-        missing = _padded_length(self.shard) - rows.shape[0]
+        shard, rows = self.shard, self.shard._rows
+        # Kept on the object, so a moved or replaced shard asks again.
+        if shard._gathered_length is None:
+            shard._gathered_length = _padded_length(shard)
+        missing = shard._gathered_length - rows.shape[0]
         if missing:
             rows = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))
         return (rows,), None

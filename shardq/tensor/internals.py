@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 T = TypeVar("T", bound=Tensor)
 
 NoSubclassFunctions = torch._C.DisableTorchFunctionSubclass
+is_view = Tensor._is_view
 
 
 def transforms_active() -> bool:

@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):
         ctx.layout = fmt, transposed
         output = ops.linear(input, rows, fmt, bias, transposed)
         # Autograd forbids in-place changes to a view that a Function returns.
-        return output.detach()
+        return output.detach() if internals.is_view(output) else output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -64,6 +64,7 @@ class NF4Tensor(Tensor):
     _format: RowFormat
     _form: Form
     _window: Window | None
+    _gathered_length: int | None = None  # of a shard, once FSDP2 has gathered it
 
     @staticmethod
     def __new__(

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
-from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
+from shardq.kernels.triton.launch import Kernel, aligned, allocator, device_tables, layout_constants
 from shardq.kernels.triton.ptx import lane_table, look_up
 
 # Pieces of 8 weights in a program; tuned on an H200.
@@ -76,10 +76,10 @@ def decoder(
     # A row has at most two weights a byte; the margin covers the last program's spare pieces.
     kernel = kernel_for(fmt, dtype, device, rows * fmt.row_bytes > 2**29)
     grid = (ceil_div(rows * kernel.constants["SCALES"], _PIECES), 1, 1)
-    values, columns = device_tables(device).values, fmt.columns
+    values, new_dense = device_tables(device).values, allocator((rows, fmt.columns), dtype, device)
 
     def decode(packed: Tensor) -> Tensor:
-        dense = packed.new_empty(rows, columns, dtype=dtype)
+        dense = new_dense()
         kernel.launch(grid, (aligned(packed), values, dense), rows)
         return dense
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,6 +66,22 @@ def aligned(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty` with these arguments, by the shortcut that compiled code takes if it can."""
+    public = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if shortcut is None or device.type != "cuda":
+        return public
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    on_current_device = functools.partial(shortcut, shape, strides, dtype)
+    if torch.cuda.device_count() == 1:
+        return on_current_device
+    index, current_device = device.index, torch.cuda.current_device
+    return lambda: on_current_device() if current_device() == index else public()
 
 
 class Kernel:

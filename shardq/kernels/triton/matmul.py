@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -12,15 +12,14 @@ import triton
 from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
+from shardq.kernels import Product
 from shardq.kernels.triton.dequantize import kernel_for as dequantize_kernel_for
-from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
+from shardq.kernels.triton.launch import Kernel, aligned, allocator, device_tables, layout_constants
 from shardq.kernels.triton.matmul_narrow import narrow_kernel
 from shardq.kernels.triton.matmul_wide import sum_kernel, wide_kernel
 from shardq.kernels.triton.tiles import Card, Tile, card_of, tiles_for
 
 _SUMS = 512
-
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Matmul:
@@ -36,7 +35,7 @@ class Matmul:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.tile, self.rows = tile, rows
+        self.tile, self.rows, self.dtype, self.device = tile, rows, dtype, device
         self.table = device_tables(device).byte_planes[dtype]
         constants = layout_constants(fmt) | {
             "ROWS": rows,
@@ -48,10 +47,7 @@ class Matmul:
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.narrow:
             options["maxnreg"] = 128  # so that 16 warps fit on a processor
-            function, extra = (
-                narrow_kernel,
-                {"WARPS": tile.warps},
-            )
+            function, extra = narrow_kernel, {"WARPS": tile.warps}
         else:
             adjacent = 2 if card.warp_groups and tile.tokens >= 16 else 4
             function, extra = wide_kernel, {"SPLITS": tile.splits, "ADJACENT": adjacent}
@@ -71,18 +67,20 @@ class Matmul:
         multiply, add, table, splits = self.multiply, self.add, self.table, self.tile.splits
         tokens, shape = math.prod(input_shape[:-1]), (*input_shape[:-1], self.rows)
         grid = (ceil_div(self.rows, self.tile.rows), ceil_div(tokens, self.tile.tokens), splits)
-        sum_grid, partial_sums = (ceil_div(self.rows, _SUMS), tokens, 1), splits * math.prod(shape)
+        sum_grid = (ceil_div(self.rows, _SUMS), tokens, 1)
+        new_output = allocator(shape, self.dtype, self.device)
+        new_parts = allocator((splits, *shape), torch.float32, self.device)
 
         def product(input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
             input, packed = aligned(input), aligned(packed)
             bias = input if bias is None else aligned(bias)  # unread without BIAS
             if splits == 1:
-                output = input.new_empty(shape)
+                output = new_output()
                 multiply.launch(grid, (input, packed, table, bias, output), tokens)
                 return output
-            parts = input.new_empty(partial_sums, dtype=torch.float32)
+            parts = new_parts()
             multiply.launch(grid, (input, packed, table, bias, parts), tokens)
-            output = input.new_empty(shape)
+            output = new_output()
             add.launch(sum_grid, (parts, bias, output), tokens)
             return output
 
