@@ -15,6 +15,7 @@ PRODUCTS = [
     lambda x, w, b: F.linear(x, w, b),
     lambda x, w, b: F.linear(input=x, weight=w, bias=b),
     lambda x, w, b: F.linear(x, w).add_(b),
+    lambda x, w, b: F.linear(x, w, b).mul_(2),
     lambda x, w, b: x @ w.t() + b,
     lambda x, w, b: torch.addmm(b, x.reshape(-1, 130), w.T),
     lambda x, w, b: torch.addmm(b, x.reshape(-1, 130), w.T, beta=2, alpha=0.5),
@@ -47,7 +48,7 @@ def test_matches_float64_and_keeps_no_dense_weight(product, leading, dtype, devi
         assert relative_error(ours, exact) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("product", [*PRODUCTS[:5], linear_nf4])
+@pytest.mark.parametrize("product", [*PRODUCTS[:6], linear_nf4])
 def test_autocast(product, device):
     weight = to_nf4(torch.randn(70, 130, device=device))
     x, bias = torch.randn(4, 130, device=device), torch.randn(70, device=device)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import operator
 import os
 from types import ModuleType
 
@@ -67,7 +66,10 @@ def prepare(packed: Tensor) -> None:
         _kernels(packed.device)
 
 
-_layout_of = operator.attrgetter("columns", "block_size", "scaler_block_size", "double_quant")
+def _layout_of(fmt: RowFormat) -> tuple[int, int, int, bool]:
+    return fmt.columns, fmt.block_size, fmt.scaler_block_size, fmt.double_quant
+
+
 _format_of = functools.cache(RowFormat)
 
 

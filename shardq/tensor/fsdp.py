@@ -51,7 +51,7 @@ class _PreAllGather:
 
     def __call__(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
         shard, rows = self.shard, self.shard._rows
-        # Kept on the object, so a moved or replaced shard asks again.
+        # Asked once. FSDP2 makes a new object whenever it cuts or moves a shard.
         if shard._gathered_length is None:
             shard._gathered_length = _padded_length(shard)
         missing = shard._gathered_length - rows.shape[0]

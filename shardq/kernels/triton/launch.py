@@ -76,6 +76,7 @@ def allocator(
     shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if shortcut is None or device.type != "cuda":
         return public
+    shape = tuple(map(int, shape))  # it refuses NumPy's integers
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     on_current_device = functools.partial(shortcut, shape, strides, dtype)
     if torch.cuda.device_count() == 1:

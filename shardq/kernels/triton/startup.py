@@ -19,7 +19,7 @@ def _empty_kernel():
 def _compile(device: torch.device) -> None:
     # Whatever fails here fails again at the first real launch, which reports it.
     with contextlib.suppress(Exception), torch.cuda.device(device):
-        _empty_kernel.warmup(grid=(1,))
+        _empty_kernel.warmup(grid=(1,), enable_fp_fusion=False)  # if unset, Triton may warn
 
 
 def warm_up(device: torch.device) -> None:
