@@ -31,7 +31,7 @@ CLOCKS = {"call": "time per call", "device": "device time"}
 # Quantization alone gives about 0.09. Much more means that a kernel is wrong, however fast.
 MAX_ERROR = 0.15
 # Calls between synchronizes when, as in training, the host runs ahead of the GPU.
-QUEUED = 8
+QUEUED = 32
 Cell = dict[str, dict[str, Any]]
 
 
@@ -140,17 +140,16 @@ def forward_backward(
             call()
             peaks[library], calls[library] = timing.peak_memory(call), call
     shape = " x ".join(map(str, weight.shape))
-    for clock, queued, count in (("time per call", 1, 4), ("queued", QUEUED, 1)):
+    for clock, queued, rounds, count in (("time per call", 1, 40, 4), ("queued", QUEUED, 12, 1)):
         runs = {library: partial(timing.repeat, call, queued) for library, call in calls.items()}
-        times = timing.interleaved_wall_times(runs, rounds=24, count=count)
-        dense = timing.median(times.get("bf16", []))
+        times = timing.interleaved_wall_times(runs, rounds, count)
         for library, samples in times.items():
             row = {
                 "clock": clock,
                 "library": library,
                 "us": timing.median(samples) / queued,
                 "spread %": timing.spread(samples),
-                "time / bf16": ratio(timing.median(samples), dense),
+                **timing.relative(samples, times.get("bf16", [])),
                 "peak MiB": peaks[library],
             }
             report.add(f"Forward and backward, {shape}, {tokens} tokens", row)

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers import LlamaConfig
 
 from benchmarks import models, timing
-from benchmarks.report import Report, default_device, parser, ratio
+from benchmarks.report import Report, default_device, parser
 from benchmarks.weights import LIBRARIES
 from shardq import _world
 
@@ -57,12 +57,10 @@ def compare(
     gc.collect()
     gc.freeze()
     times: dict[str, list[float]] = {library: [] for library in calls}
-    for _ in range(steps):
-        for library, call in calls.items():
-            peaks[library] = timing.peak_memory(
-                lambda call=call, log=times[library]: log.extend(timing.wall_times(call, 1))
-            )
-    dense = timing.median(times.get("bf16", []))
+    for library, call in timing.turns(calls, steps):
+        peaks[library] = timing.peak_memory(
+            lambda call=call, log=times[library]: log.extend(timing.wall_times(call, 1))
+        )
     for library in calls:
         contender, median, peak = contenders[library], timing.median(times[library]), peaks[library]
         loss = float(contender.loss)
@@ -74,7 +72,7 @@ def compare(
             "step ms": median / 1e3,
             "fastest ms": min(times[library]) / 1e3,
             "spread %": timing.spread(times[library]),
-            "time / bf16": ratio(median, dense),
+            **timing.relative(times[library], times.get("bf16", [])),
             "resident MiB": None if peak is None else contender.resident,
             "peak MiB": None if peak is None else contender.resident + peak,
             "gathered MiB": contender.gathered.bytes / timing.MIB,
@@ -123,7 +121,7 @@ def main() -> None:
         tokens = torch.randint(config.vocab_size, (count // length, length), device=device)
         with report.attempt(f"{count} tokens"):
             # Short steps are bound by the host, whose speed wanders.
-            steps = args.steps or (3 if real else min(20, max(5, 40960 // count)))
+            steps = args.steps or (3 if real else 40 if count <= SEQUENCE else 5)
             compare(report, contenders, tokens, steps)
     dist.destroy_process_group()
     report.finish()

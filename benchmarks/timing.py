@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -37,14 +39,20 @@ def wall_times(call: Call, count: int) -> list[float]:
     return times
 
 
+def turns(calls: dict[str, Call], rounds: int) -> Iterator[tuple[str, Call]]:
+    """Each call once a round. The order varies, since a GPU runs faster after light work."""
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        yield from shuffler.sample(list(calls.items()), len(calls))
+
+
 def interleaved_wall_times(
     calls: dict[str, Call], rounds: int, count: int, warmup: int = 1
 ) -> dict[str, list[float]]:
     """Take turns, so that a drifting clock or a busy host costs every contender the same."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            times[name] += wall_times(call, warmup + count)[warmup:]
+    for name, call in turns(calls, rounds):
+        times[name] += wall_times(call, warmup + count)[warmup:]
     return times
 
 
@@ -112,3 +120,13 @@ def spread(times: Sequence[float]) -> float | None:
         return None
     low, middle, high = statistics.quantiles(times, method="inclusive")
     return 100 * (high - low) / middle
+
+
+def relative(times: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
+    """The geometric mean of the ratios within rounds, in which the host's drift cancels."""
+    logs = [math.log(ours / theirs) for ours, theirs in zip(times, baseline, strict=False)]
+    if len(logs) < 2:
+        return {"time / bf16": math.exp(logs[0])} if logs else {}
+    mean = math.exp(statistics.fmean(logs))
+    error = mean * statistics.stdev(logs) / math.sqrt(len(logs))
+    return {"time / bf16": mean, "standard error": error}
