@@ -115,7 +115,8 @@ def narrow_kernel(
         next_words = _load_codes(start, at + following * (stride // 8), SCALES, ragged)
         next_unit = _unit(column, following, stride, per_word, COLUMNS)
         next_scale_words = load_word(start + SCALES + next_unit)
-        if steps > 8:  # on an H200, shorter rows are faster without it
+        # On an H200, it only slows many short rows down.
+        if steps > (8 if ROWS >= 4096 else 2):
             later = (step + 2) % steps * (stride // 2)
             prefetch(spot_start + tl.minimum(spot + later, ROW * 4 - 1))
         # The same as `step`, in a form that Triton can pipeline.

@@ -42,12 +42,15 @@ def look_up(table, index):
 
 @triton.jit
 def load_word(pointer):
-    """A load that Triton treats as arithmetic: it takes any layout, and repeats merge."""
+    """A load that Triton treats as arithmetic: it takes any layout, and repeats merge.
+
+    It is not marked read-only (`.nc`): ptxas would then delay it until just before its use.
+    """
     if _PLAIN:
         return tl.load(pointer)
     else:
         return tl.inline_asm_elementwise(
-            "ld.global.nc.b32 $0, [$1];", "=r,l", [pointer], tl.int32, True, 1
+            "ld.global.b32 $0, [$1];", "=r,l", [pointer], tl.int32, True, 1
         )
 
 
