@@ -13,6 +13,7 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
     --ignore tests/distributed "$@"
 for ranks in ${WORLD_SIZES:-1 2 3 4}; do
     echo "Distributed tests, world size $ranks"
+    # Native output is not captured: a rank that aborts would take its message with it.
     "$PYTHON" -m torch.distributed.run --standalone --nproc-per-node "$ranks" \
-        -m pytest -q -p no:cacheprovider tests/distributed "$@"
+        -m pytest -q -p no:cacheprovider --capture=sys tests/distributed "$@"
 done
