@@ -74,11 +74,10 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in calls}
     # Unlike the wall clock, processor time leaves out waits for other programs.
     busy: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(args.steps):
-        for name, call in calls.items():
-            start = time.process_time()
-            times[name] += timing.wall_times(call, 1)
-            busy[name].append(time.process_time() - start)
+    for name, call in timing.turns(calls, args.steps):
+        start = time.process_time()
+        times[name] += timing.wall_times(call, 1)
+        busy[name].append(time.process_time() - start)
     for name, samples in times.items():
         row = {
             "weights": name,

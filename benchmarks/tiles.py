@@ -9,10 +9,12 @@ import json
 import multiprocessing
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks import timing
 from shardq import to_nf4
 from shardq.format import RowFormat
 from shardq.kernels import ops
@@ -61,28 +63,9 @@ def compile_one(case):
         print(case, repr(error)[:200])
 
 
-def device_time(call, weights):
-    """Microseconds a call, replayed from a CUDA graph over weights that outgrow the cache."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for weight in weights:
-            call(weight)
-        graph.capture_end()
-    times = []
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / len(weights))
-    return sorted(times)[2]
-
-
 def sweep(rows, columns, token_counts):
     fmt, weight = RowFormat(columns), to_nf4(torch.randn(rows, columns, device=DEVICE, dtype=DTYPE))
-    copies = [weight.packed.clone() for _ in range(max(24, (120 << 20) // weight.packed.numel()))]
+    copies = [weight.packed.clone() for _ in range(timing.copies_past_cache(weight.packed.nbytes))]
     for tokens in token_counts:
         x = torch.randn(tokens, columns, device=DEVICE, dtype=DTYPE)
         exact = x.double() @ weight.dequantize(torch.float64).T
@@ -96,7 +79,7 @@ def sweep(rows, columns, token_counts):
             except Exception as failure:  # noqa: BLE001
                 print(name, repr(failure)[:200])
                 continue
-            time_us = device_time(call, copies)
+            time_us = timing.median(timing.device_times([partial(call, w) for w in copies]))
             yield {"shape": (rows, columns, tokens), "tile": name, "us": time_us, "error": error}
 
 
