@@ -1,0 +1,93 @@
+"""What programs written against a release rely on. Add to these lists; never take away."""
+
+import importlib
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardq.finetune import main
+from tests.finetune.tiny import metrics
+
+NAMES = {
+    "shardq": "NF4Tensor linear_nf4 to_nf4 quantize_ load_checkpoint save_checkpoint NF4Config "
+    "export from_pretrained load_weights_ _rebuild_nf4",
+    "shardq.hf": "NF4Config export from_pretrained load_weights_",
+    "shardq.checkpoint": "CheckpointError is_complete load_checkpoint save_checkpoint",
+    "shardq.tensor": "NF4Tensor linear_nf4 to_nf4",
+    "shardq.format": "FORMAT_VERSION NF4_VALUES ZERO_CODE RUN BLOCK_SIZES MAX_SCALER_BLOCK_SIZE "
+    "RowFormat ceil_div",
+    "shardq.convert": "Filter Model default_filter targets quantize_",
+    "shardq.finetune": "main",
+}
+# Those before the star keep their positions too.
+ARGUMENTS = {
+    "to_nf4": "tensor block_size scaler_block_size * double_quant search",
+    "linear_nf4": "input weight bias *",
+    "quantize_": "model * filter_fn",
+    "save_checkpoint": "path model optimizer extra * include_frozen",
+    "load_checkpoint": "path model optimizer *",
+    "NF4Config": "block_size scaler_block_size * double_quant search skip_modules",
+    "export": "model path format *",
+    "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
+    "fsdp_options attn_implementation",
+    "load_weights_": "model source * device seed",
+}
+LAYOUT = "columns block_size group double_quant"
+OPERATORS = {
+    "quantize": f"dense {LAYOUT} search",
+    "dequantize": f"packed {LAYOUT} dtype",
+    "linear": f"input packed bias {LAYOUT} transposed",
+}
+FLAGS = (
+    "model out export save-every resume data eval-data eval-size seq-len no-pack chat-template "
+    "cache-dir dry-run epochs steps batch-size lr warmup weight-decay max-grad-norm lora-rank "
+    "lora-alpha lora-targets seed micro-batch-size dtype compile activations cpu-offload "
+    "shard-size attention plan eval-every sample-tokens tensorboard"
+)
+STORED_RUN = Path(__file__).parent / "fixtures" / "run-v1"
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names(module):
+    imported = importlib.import_module(module)
+    assert [name for name in NAMES[module].split() if not hasattr(imported, name)] == []
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments(name):
+    found = list(inspect.signature(getattr(importlib.import_module("shardq"), name)).parameters)
+    positional, keywords = (part.split() for part in ARGUMENTS[name].split("*"))
+    assert found[: len(positional)] == positional
+    assert set(keywords) <= set(found)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators(name):
+    schema = getattr(torch.ops.shardq, name).default._schema
+    assert [argument.name for argument in schema.arguments] == OPERATORS[name].split()
+
+
+def test_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    words = capsys.readouterr().out.replace(",", " ").split()
+    assert [flag for flag in FLAGS.split() if f"--{flag}" not in words] == []
+
+
+def test_a_version_1_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys):
+    """The release stopped this run after step 3, and logged the same run left alone."""
+    monkeypatch.chdir(shutil.copytree(STORED_RUN, tmp_path / "stored"))
+    flags = (
+        "--model model --data data.jsonl --out run --cache-dir cache --steps 6 --batch-size 4 "
+        "--seq-len 64 --lr 0.01 --lora-rank 2 --dtype fp32 --sample-tokens 0 --resume"
+    )
+    assert main(flags.split()) == 0
+    assert "resumed   after step 3" in capsys.readouterr().out
+    logged = list(map(json.loads, Path("uninterrupted.jsonl").read_text().splitlines()))
+    for name in ("loss", "grad_norm", "eval_loss", "tokens"):
+        expected = {entry["step"]: entry[name] for entry in logged if name in entry}
+        assert metrics("run", name) == pytest.approx(expected, rel=1e-4)
