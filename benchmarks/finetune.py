@@ -26,11 +26,11 @@ import torch
 from benchmarks import models
 from benchmarks.report import Report, default_device, parser, ratio
 from shardq import NF4Tensor, to_nf4
+from shardq.data.batches import Row
 from shardq.finetune import memory
-from shardq.finetune.batches import Row
 from shardq.finetune.memory import GIB
 from shardq.finetune.model import Model, build_options
-from shardq.finetune.options import Options, parse, settle
+from shardq.finetune.options import Options, fit_hardware, parse
 from shardq.finetune.plan import Planner
 from shardq.finetune.step import Stepper
 from shardq.hf.build import build
@@ -68,7 +68,7 @@ class Case:
         sizes = f"--batch-size {self.rows * self.ranks} --micro-batch-size {self.rows}"
         length = f"--seq-len {32 if self.tiny else 2048} --lr 1e-5"
         options = parse(f"{sizes} {length} {self.flags}".split())
-        settle(options, self.ranks, gpu=True)
+        options = fit_hardware(options, self.ranks, gpu=True)
         return options
 
 

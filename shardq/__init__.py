@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardq.convert import quantize_
+from shardq.quantize.convert import quantize_
 from shardq.tensor import NF4Tensor, linear_nf4, to_nf4
 from shardq.tensor.pickling import _rebuild_nf4  # noqa: F401  (stored files name it here)
 
@@ -37,7 +37,7 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(_LAZY[name]), name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"shardq.{name} needs {error.name}. Install it with: pip install 'shardq[train]'",
+            f"shardq.{name} needs {error.name}. In shardq's clone, run: pip install '.[train]'",
             name=error.name,
         ) from error
 

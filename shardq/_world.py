@@ -101,7 +101,7 @@ def together() -> Iterator[None]:
             raise kind(f"{message} (on rank {source})")
 
 
-def patiently(work: Callable[[], T]) -> T:
+def together_without_timeout(work: Callable[[], T]) -> T:
     """Like `together`, for work that may outlast a collective's timeout: the ranks keep meeting."""
     if size() == 1:
         return work()

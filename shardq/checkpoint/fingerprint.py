@@ -13,6 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardq import _world
+from shardq._compat.torch_internals import local_part, shard_offsets
 from shardq.checkpoint.errors import CheckpointError, on_every_rank, some
 from shardq.tensor.nf4 import NF4Tensor, from_packed
 
@@ -46,11 +47,11 @@ def check(saved: dict[str, dict[str, Any]], found: dict[str, dict[str, Any]]) ->
 
 def _measure(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
     """The offsets of this rank's shard, and its part of the digest."""
-    shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    shard = local_part(tensor)
     packed = isinstance(shard, NF4Tensor)
     if shard.numel() == 0:
         return (), 0
-    offsets = _offsets(tensor)
+    offsets = shard_offsets(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.dim()
     width = shard.shape[-1] if shard.dim() else 1
     rows = _row_numbers(tensor.shape, shard.shape, offsets)
     # Decoding is the slow part, and a change to a quantized matrix reaches nearly all its rows.
@@ -63,13 +64,6 @@ def _measure(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
         values = _decode(shard, index, width)
         digest += ((values.view(torch.int32) * column_keys).sum(1) * row_keys[index]).sum()
     return offsets, int(digest)
-
-
-def _offsets(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Where this rank's shard starts, asked the way DCP asks."""
-    if isinstance(tensor, DTensor):
-        return tuple(tensor.__create_chunk_list__()[0].offsets)
-    return (0,) * tensor.dim()
 
 
 def _row_numbers(whole: torch.Size, part: torch.Size, offsets: tuple[int, ...]) -> torch.Tensor:

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from shardq._compat.torch_internals import plain_name, unwrap
 from shardq.checkpoint.errors import CheckpointError, some
-
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class ModelState:
@@ -19,9 +17,7 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise CheckpointError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        model = getattr(model, "_orig_mod", model)
-        if isinstance(model, DistributedDataParallel):
-            model = model.module
+        model = unwrap(model)
         self._model = model
         # This also makes FSDP2 put the sharded parameters back after a forward with no backward.
         self._state = model.state_dict(keep_vars=True)
@@ -30,7 +26,7 @@ class ModelState:
         self.name_of: dict[int, str] = {}
         self._object_keys: dict[str, str] = {}
         for key, value in self._state.items():
-            name = ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+            name = plain_name(key)
             if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
                 self.objects[name] = value
                 self._object_keys[name] = key

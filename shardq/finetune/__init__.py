@@ -20,5 +20,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         use_expandable_segments()
         from shardq.finetune.command import run
     except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}; install shardq with its `train` extra: shardq[train]")
+        sys.exit(f"error: {error}; in shardq's clone, run: pip install '.[train]'")
     return run(options)

@@ -17,15 +17,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from shardq import _world
 from shardq.checkpoint import CheckpointError
+from shardq.data.tokens import load_tokenizer
 from shardq.finetune import loop, memory, plan, report, stopping
 from shardq.finetune.data import Data, prepare
 from shardq.finetune.folder import RunFolder
-from shardq.finetune.model import Model, build_options
-from shardq.finetune.options import EXPORTS, Options, fit_context, settle
+from shardq.finetune.model import load_model
+from shardq.finetune.options import EXPORTS, Options, fit_hardware, fit_model
 from shardq.finetune.report import say
 from shardq.finetune.step import Stepper
-from shardq.finetune.tokens import load_tokenizer
-from shardq.hf import export, from_pretrained
+from shardq.hf import export
 
 
 def run(options: Options) -> int:
@@ -44,9 +44,14 @@ def run(options: Options) -> int:
         return 0
     except stopping.Stopped as stop:
         return stop.status
-    except torch.OutOfMemoryError as error:
-        return _fail(f"{'. '.join(str(error).split('. ')[:3])}.\n{memory.remedies(options)}")
-    except (ValueError, OSError, ImportError, FloatingPointError, CheckpointError) as error:
+    except (
+        ValueError,
+        OSError,
+        ImportError,
+        FloatingPointError,
+        MemoryError,
+        CheckpointError,
+    ) as error:
         return _fail(str(error))
     finally:
         if dist.is_initialized() and (_world.size() == 1 or sys.exc_info()[0] is None):
@@ -70,10 +75,10 @@ def _raise(message: str) -> None:
     raise RuntimeError(message) from None
 
 
-def _read_config(options: Options) -> Any:
+def _read_config(options: Options) -> tuple[Any, Options]:
     config = AutoConfig.from_pretrained(options.model)
-    fit_context(options, getattr(config.get_text_config(), "max_position_embeddings", None))
-    return config
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return config, fit_model(options, positions)
 
 
 def _read_data(options: Options, config: Any, tokenizer: Any) -> Data:
@@ -89,10 +94,9 @@ def _read_data(options: Options, config: Any, tokenizer: Any) -> Data:
 
 
 def _inspect(options: Options) -> None:
-    config = _read_config(options)
+    config, options = _read_config(options)
     if options.plan:
-        settle(options, options.plan, gpu=True)
-        print(plan.describe(config, options))
+        print(plan.describe(config, fit_hardware(options, options.plan, gpu=True)))
     if options.dry_run:
         tokenizer = load_tokenizer(options.model, options.chat_template)
         data = _read_data(options, config, tokenizer)
@@ -103,24 +107,22 @@ def _inspect(options: Options) -> None:
 def _fine_tune(options: Options, device: torch.device) -> None:
     with _world.together():
         report.check_tensorboard(options)
-        config = _read_config(options)
+        config, options = _read_config(options)
         tokenizer = load_tokenizer(options.model, options.chat_template)
     gpu = device.type == "cuda"
     bf16 = all(_world.gather(gpu and torch.cuda.is_bf16_supported(including_emulation=False)))
-    settle(options, _world.size(), gpu, bf16)
+    options = fit_hardware(options, _world.size(), gpu, bf16)
     data = _read_data(options, config, tokenizer)
     total, folder = loop.count_steps(options, data), RunFolder(options.out)
 
-    with folder.claim(options, data.fingerprint, total):
-        keywords = build_options(options, config, device)
-        module = from_pretrained(options.model, device=device, seed=options.seed, **keywords)
-        model = Model(module, keywords["prepare_block"], options, device)
+    with memory.naming_remedies(options), folder.claim(options, data.fingerprint, total):
+        model = load_model(options, config, device)
         report.summarize(model, options, total)
 
         def sample(label: str) -> None:
             if options.sample_tokens:
                 prompt = data.prompt()
-                count = min(options.sample_tokens, options.context - len(prompt))
+                count = int(min(options.sample_tokens, options.context - len(prompt)))
                 reply = model.generate(prompt, count, tokenizer.eos_token_id)
                 say("prompt", repr(tokenizer.decode(prompt, skip_special_tokens=True)[-200:]))
                 say(label, repr(tokenizer.decode(reply, skip_special_tokens=True)))
@@ -137,9 +139,9 @@ def _fine_tune(options: Options, device: torch.device) -> None:
 
         # An export from an earlier launch is renewed too, or it would be older than the adapter.
         present = [kind for kind in EXPORTS if (options.out / kind).exists()]
-        kinds = _world.gather(list(dict.fromkeys(options.export + present)))[0]
+        kinds = _world.gather(list(dict.fromkeys([*options.export, *present])))[0]
         for kind in kinds:
-            export(module, options.out / kind, format=kind)
+            export(model.module, options.out / kind, format=kind)
         with _world.together():
             if _world.rank() == 0:
                 for kind in kinds:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from shardq import _world
-from shardq.finetune.batches import Rows, arrange, held_out_count
-from shardq.finetune.corpus import tokenize
+from shardq.data.batches import Rows, arrange, held_out_count
+from shardq.data.corpus import tokenize
+from shardq.data.tokens import PLAIN_TEMPLATE
 from shardq.finetune.options import Options
-from shardq.finetune.tokens import PLAIN_TEMPLATE
 
 _PROMPT_TOKENS = 256
 
@@ -55,7 +55,9 @@ class Data:
 
 def prepare(options: Options, tokenizer: Any) -> Data:
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if _world.size() > 1 else 0
-    built = _world.patiently(lambda: [] if local_rank else _build(options, tokenizer))
+    built = _world.together_without_timeout(
+        lambda: [] if local_rank else _build(options, tokenizer)
+    )
     folders = _world.gather(built)[_world.rank() - local_rank]
     with _world.together():
         data = Data(*map(Rows, folders))

@@ -39,7 +39,8 @@ class RunFolder:
     def claim(self, options: Options, fingerprint: str, steps: int) -> Iterator[None]:
         """Hold the folder for this run, unless it belongs to another."""
         settings = {name: getattr(options, name) for name in _SETTINGS}
-        settings.update(data=fingerprint, steps=steps)
+        # Through JSON, to compare with stored ones.
+        settings = json.loads(json.dumps({**settings, "data": fingerprint, "steps": steps}))
         token = self.path / f".shared-{_world.gather(uuid.uuid4().hex)[0]}"
         with ExitStack() as held:
             with _world.together():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 
-from shardq.finetune import batches, memory
+from shardq.data import batches
+from shardq.finetune import memory
 from shardq.finetune.data import Data
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.options import Options

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -40,6 +42,15 @@ def peaks(device: torch.device) -> dict[str, float]:
         sizes["reserved_gib"] = torch.cuda.max_memory_reserved(device)
         torch.cuda.reset_peak_memory_stats(device)
     return {name: round(size / GIB, 4) for name, size in sizes.items()}
+
+
+@contextmanager
+def naming_remedies(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        opening = ". ".join(str(error).split(". ")[:3])
+        raise MemoryError(f"{opening}.\n{remedies(options)}") from error
 
 
 def remedies(options: Options) -> str:

@@ -14,14 +14,16 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-from shardq import _world, convert
+from shardq import _world
+from shardq.data.batches import MicroBatch, collate
 from shardq.finetune import attention
-from shardq.finetune.batches import MicroBatch, collate
 from shardq.finetune.blocks import BlockRunner, gather_on_one_stream, prefetch_in_order, vary_length
 from shardq.finetune.loss import LogitRule, summed_loss
 from shardq.finetune.options import Options
-from shardq.hf import shards
+from shardq.hf import from_pretrained
 from shardq.hf.build import dense_model
+from shardq.parallel import shards
+from shardq.quantize import convert
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PROBE_TOKENS = 4
@@ -42,7 +44,7 @@ def lora_config(options: Options, config: Any) -> LoraConfig:
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
-        target_modules=options.lora_targets or _default_targets(config),
+        target_modules=list(options.lora_targets or ()) or _default_targets(config),
         fan_in_fan_out=config.model_type == "gpt2",
     )
 
@@ -69,6 +71,12 @@ def build_options(options: Options, config: Any, device: torch.device) -> dict[s
         "fsdp_options": fsdp,
         "attn_implementation": options.attention or ("eager" if capped else None),
     }
+
+
+def load_model(options: Options, config: Any, device: torch.device) -> Model:
+    keywords = build_options(options, config, device)
+    module = from_pretrained(options.model, device=device, seed=options.seed, **keywords)
+    return Model(module, keywords["prepare_block"], options, device)
 
 
 class Model:

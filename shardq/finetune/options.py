@@ -6,10 +6,9 @@ import argparse
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-Options = argparse.Namespace
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 EXPORTS = ("adapter", "merged", "bitsandbytes")
@@ -17,6 +16,55 @@ _DEFAULTS = {"seq_len": 2048, "batch_size": 8, "lr": 2e-4}
 # The shipped sample is a demonstration that has to finish on a laptop.
 _SAMPLE_DEFAULTS = {"seq_len": 256, "batch_size": 2, "lr": 1e-3}
 _MICRO_BATCH_TOKENS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags, whose help explains them. `fit_model` and `fit_hardware` fill in the blanks."""
+
+    model: str
+    out: Path
+    export: tuple[str, ...]
+    save_every: int
+    resume: bool
+
+    data: tuple[str, ...]
+    eval_data: tuple[str, ...] | None = None
+    eval_size: float | None = None
+    seq_len: int
+    pack: bool
+    chat_template: Path | None = None
+    cache_dir: Path
+    dry_run: bool
+
+    epochs: float
+    steps: int | None = None
+    batch_size: int
+    lr: float
+    warmup: float
+    weight_decay: float
+    max_grad_norm: float
+    lora_rank: int
+    lora_alpha: int
+    lora_targets: tuple[str, ...] | None = None
+    seed: int
+
+    compile: bool | None = None
+    compute: str | None = None
+    cpu_offload: bool
+    attention: str | None = None
+    plan: int | None = None
+
+    eval_every: int
+    sample_tokens: int
+    tensorboard: bool
+
+    micro_batch_size: int = 0
+    dtype: str = ""
+    activations: str = ""
+    shard_size: int = 0
+    seq_len_given: bool = False
+    context: float = math.inf  # The positions that the model was made for.
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -112,12 +160,17 @@ def _parser() -> argparse.ArgumentParser:
         "the compute type (default: bf16 on a GPU, fp16 on one without bf16, fp32 on a CPU)",
         choices=("bf16", "fp16", "fp32"),
     )
-    add("--compile", "compile each block; faster after a slow first step", **switch)
+    add(
+        "--compile",
+        "compile the blocks that have no fused kernels (default: where it pays)",
+        action=argparse.BooleanOptionalAction,
+    )
+    add("--compute", "run the frozen weights' products in 8 bits: faster", choices=("int8",))
     add(
         "--activations",
-        "keep them all, recompute them from each block's input, or also offload that input to "
-        "the host (default: recompute on a GPU, keep on a CPU)",
-        choices=("keep", "recompute", "offload"),
+        "keep as many as fit, keep all, recompute them from each block's input, or also offload "
+        "that input to the host (default: auto on a GPU, keep on a CPU)",
+        choices=("auto", "keep", "recompute", "offload"),
     )
     add("--cpu-offload", "keep weight shards and optimizer state on the host", **switch)
     add("--shard-size", "HSDP: shard over groups of N ranks (default: all)", type=positive)
@@ -145,37 +198,46 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
         parser.error("give --eval-data or --eval-size, not both")
     if options.epochs == 0:
         parser.error("--epochs must be above 0")
-    options.seq_len_given = options.seq_len is not None
     defaults = _DEFAULTS if options.data or options.plan else _SAMPLE_DEFAULTS
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardq"
-    others = {"data": [str(SAMPLE)], "epochs": 3, "lora_alpha": 2 * options.lora_rank}
-    for name, value in {**defaults, **others, "cache_dir": cache}.items():
-        if getattr(options, name) is None:
-            setattr(options, name, value)
-    options.export = list(dict.fromkeys(["adapter", *(options.export or [])]))
-    return options
+    values: dict[str, Any] = {
+        **defaults,
+        "data": (str(SAMPLE),),
+        "epochs": 3,
+        "lora_alpha": 2 * options.lora_rank,
+        "cache_dir": cache,
+        "seq_len_given": options.seq_len is not None,
+    }
+    for name, value in vars(options).items():
+        if value is not None:
+            values[name] = tuple(value) if isinstance(value, list) else value
+    values["export"] = tuple(dict.fromkeys(["adapter", *(options.export or [])]))
+    return Options(**values)
 
 
-def fit_context(options: Options, context: int | None) -> None:
-    """Keep rows within the `context` positions that the model was made for."""
-    options.context = context if context and context > 0 else math.inf
-    if options.seq_len_given and options.seq_len > options.context:
+def fit_model(options: Options, positions: int | None) -> Options:
+    """Keep rows within the positions that the model was made for."""
+    if not positions or positions < 0:
+        return options
+    if options.seq_len_given and options.seq_len > positions:
         raise ValueError(
-            f"--seq-len {options.seq_len} is more than the {context} positions of {options.model}"
+            f"--seq-len {options.seq_len} is more than the {positions} positions of {options.model}"
         )
-    options.seq_len = min(options.seq_len, options.context)
+    return replace(options, context=positions, seq_len=min(options.seq_len, positions))
 
 
-def settle(options: Options, world_size: int, gpu: bool, bf16: bool = True) -> None:
+def fit_hardware(options: Options, world_size: int, gpu: bool, bf16: bool = True) -> Options:
     """Fill in the defaults that depend on the hardware."""
-    options.dtype = options.dtype or (("bf16" if bf16 else "fp16") if gpu else "fp32")
-    options.activations = options.activations or ("recompute" if gpu else "keep")
-    options.shard_size = options.shard_size or world_size
-    if world_size % options.shard_size:
-        raise ValueError(
-            f"--shard-size {options.shard_size} must divide the number of ranks, {world_size}"
-        )
+    shard_size = options.shard_size or world_size
+    if world_size % shard_size:
+        raise ValueError(f"--shard-size {shard_size} must divide the number of ranks, {world_size}")
     share = math.ceil(options.batch_size / world_size)
     most = options.micro_batch_size or max(_MICRO_BATCH_TOKENS // options.seq_len, 1)
-    # Equal parts need no more passes than full ones, and less memory.
-    options.micro_batch_size = math.ceil(share / math.ceil(share / most))
+    return replace(
+        options,
+        dtype=options.dtype or (("bf16" if bf16 else "fp16") if gpu else "fp32"),
+        activations=options.activations or ("auto" if gpu else "keep"),
+        shard_size=shard_size,
+        # Equal parts need no more passes than full ones, and less memory.
+        micro_batch_size=math.ceil(share / math.ceil(share / most)),
+    )

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardq import NF4Tensor
 from shardq.finetune.attention import head_size
 from shardq.finetune.loss import chunk_tokens
 from shardq.finetune.memory import GIB
 from shardq.finetune.model import DTYPES, lora_config
 from shardq.finetune.options import Options
 from shardq.hf.build import build
+from shardq.tensor import NF4Tensor
 
 # cuBLAS's workspaces, one for the forward thread and one for the backward thread.
 _WORKSPACES = 64 << 20
@@ -73,7 +73,7 @@ class Planner:
         hidden = tokens * self._config.hidden_size * self._width
         kept, working = (tokens * count for count in self._block_bytes_per_token())
         inputs = len(blocks) * hidden
-        saved = {"keep": len(blocks) * kept, "recompute": inputs, "offload": 0}[options.activations]
+        saved = {"keep": len(blocks) * kept, "offload": 0}.get(options.activations, inputs)
         if options.activations == "keep":
             working -= kept
         vocabulary = head.weight.shape[0]

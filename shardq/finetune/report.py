@@ -11,12 +11,13 @@ from typing import Any
 import torch.distributed as dist
 from tqdm import tqdm
 
-from shardq import NF4Tensor, _world
+from shardq import _world
 from shardq.finetune import memory
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options
 from shardq.kernels.ops import backend
+from shardq.tensor import NF4Tensor
 
 _LOG_SECONDS = 60
 

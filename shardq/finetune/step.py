@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from shardq import _world
-from shardq.finetune.batches import Row, Rows, count_targets, deal
+from shardq.data.batches import Row, Rows, count_targets, micro_batches
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options
 
@@ -61,7 +61,7 @@ class Stepper:
         for first in range(0, len(held_out), size * _world.size()):
             rows = [held_out[i] for i in range(len(held_out))[first : first + size * _world.size()]]
             targets += count_targets(rows)
-            for batch in deal(rows, _world.rank(), _world.size(), size):
+            for batch in micro_batches(rows, _world.rank(), _world.size(), size):
                 self.poll()
                 total += self.model.loss(batch.to(self.model.device))
         dist.all_reduce(total)
@@ -72,7 +72,7 @@ class Stepper:
         self.optimizer.zero_grad()
         targets, total = count_targets(rows), torch.zeros((), device=device)
         width = options.seq_len if options.compile else None
-        for batch in deal(rows, _world.rank(), ranks, options.micro_batch_size, width):
+        for batch in micro_batches(rows, _world.rank(), ranks, options.micro_batch_size, width):
             self.poll()
             loss = self.model.loss(batch.to(device))
             # FSDP averages gradients over the ranks; the factor turns that into a sum.

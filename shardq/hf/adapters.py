@@ -12,7 +12,8 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
-from shardq.hf import shards, tree
+from shardq.hf import tree
+from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
 
 _ROWS_AT_ONCE = 2048

@@ -23,8 +23,9 @@ from torch.distributed.fsdp import (
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from shardq import convert
+from shardq._compat import transformers_internals
 from shardq.hf import adapters, quantizer, tree
+from shardq.quantize import convert
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -102,7 +103,7 @@ def dense_model(
     attention = {"attn_implementation": attn_implementation} if attn_implementation else {}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention)
-    for pattern, kept in model._get_dtype_plan(dtype).items():
+    for pattern, kept in transformers_internals.dtype_plan(model, dtype).items():
         for name, tensor in tree.base_state(model).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
@@ -110,7 +111,7 @@ def dense_model(
 
 
 def _block_places(module: nn.Module, names: Any = ()) -> list[tuple[nn.ModuleList, int]]:
-    names = getattr(module, "_no_split_modules", None) or names
+    names = transformers_internals.block_class_names(module) or names
     places = []
     for key, child in module.named_children():
         is_block = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from shardq._compat.transformers_internals import conversions_of, ignored_keys, loading
 from shardq.format import RowFormat
 from shardq.hf import bnb, tree
 from shardq.hf.files import stored_tensors
@@ -69,12 +68,12 @@ class Catalog:
         matrices.update({name: Dense(stored) for name, stored in tensors.items()})
 
         is_stock = isinstance(model, PreTrainedModel)
-        transforms = get_model_conversion_mapping(model) if is_stock and not packed_as else []
+        transforms = conversions_of(model) if is_stock and not packed_as else []
         renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         prefix = model.base_model_prefix if is_stock else None
         groups: dict[str, dict[str, list[Matrix]]] = defaultdict(lambda: defaultdict(list))
-        ignored = (*_STALE, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()))
+        ignored = (*_STALE, *ignored_keys(model))
         for key in sorted(matrices, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
                 key, renamings, converters, prefix, self._state

@@ -17,13 +17,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from shardq import _world, convert
-from shardq.hf import adapters, shards, stream, tree
+from shardq import _world
+from shardq._compat import torch_internals, transformers_internals
+from shardq.hf import adapters, stream, tree
 from shardq.hf.build import Filter, build, default_device, default_mesh, dense_model
 from shardq.hf.catalog import Catalog, Entry, saved_format
 from shardq.hf.files import locate, stored_tensors
 from shardq.hf.quantizer import NF4Config, options_of
 from shardq.kernels import ops
+from shardq.parallel import shards
+from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor
 
 
@@ -59,7 +62,9 @@ def from_pretrained(
     """
     if mesh is None and dist.is_initialized():
         mesh = default_mesh(device)
-    _world.patiently(lambda: stored_tensors(locate(source)))  # One node may have to download.
+    _world.together_without_timeout(
+        lambda: stored_tensors(locate(source))
+    )  # One node may have to download.
     with _world.together():
         source = locate(source)
         config = AutoConfig.from_pretrained(source)
@@ -272,8 +277,9 @@ def _allocate(model: nn.Module, home: torch.device, compute: torch.device) -> No
     for module in model.modules():
         for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
             places[id(tensor)].append((module, name))
-    # FSDP2 overrides _apply to adopt the new shards, and to pin them under CPU offload.
-    model._apply(lambda t: torch.empty_like(t, device=home) if t.is_meta else t)
+    torch_internals.convert_tensors(
+        model, lambda t: torch.empty_like(t, device=home) if t.is_meta else t
+    )
     for (module, name), *others in places.values():
         for owner, key in others:
             setattr(owner, key, getattr(module, name))
@@ -282,15 +288,16 @@ def _allocate(model: nn.Module, home: torch.device, compute: torch.device) -> No
 def _compute_buffers(model: nn.Module, blank: Any) -> None:
     """Set the buffers that no checkpoint holds, such as rotary frequencies, the stock way."""
     for module in blank.modules():
-        for name, buffer in tree.transient_buffers(module).items():
+        for name, buffer in torch_internals.transient_buffers(module).items():
             # NaN shows up a buffer that the model's initialisation does not know.
             filler = torch.nan if buffer.is_floating_point() else 0
             setattr(module, name, torch.full_like(buffer, filler, device="cpu"))
     for parameter in blank.parameters():
-        parameter._is_hf_initialized = True  # Even on the meta device, drawing them is slow.
+        # Even on the meta device, drawing them is slow.
+        transformers_internals.mark_initialised(parameter)
     blank.initialize_weights()
     for prefix, module in (*tree.base_layers(model), *adapters.trained_copies(model)):
-        for name, buffer in tree.transient_buffers(module).items():
+        for name, buffer in torch_internals.transient_buffers(module).items():
             value = blank.get_buffer(tree.join(prefix, name))
             if value.isnan().any():
                 raise ValueError(
@@ -302,7 +309,7 @@ def _compute_buffers(model: nn.Module, blank: Any) -> None:
 
 def _refuse_blank_buffers(model: nn.Module) -> None:
     for prefix, module in model.named_modules():
-        for name, buffer in tree.transient_buffers(module).items():
+        for name, buffer in torch_internals.transient_buffers(module).items():
             if buffer.is_meta:
                 raise ValueError(
                     f"{tree.join(prefix, name)} is on the meta device, and no checkpoint holds a "

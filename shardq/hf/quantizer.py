@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from shardq import convert
+from shardq._compat import transformers_internals
+from shardq._compat.transformers_internals import ConversionOps
 from shardq.format import FORMAT_VERSION, RowFormat
 from shardq.kernels import ops
+from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor, from_packed, to_nf4
 
 METHOD = "shardq"
@@ -156,7 +157,7 @@ class NF4Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
+        if transformers_internals.has_loaded_adapter(model):
             return None, {}
         state = model.state_dict()
         for name, weight in state.items():
@@ -172,8 +173,7 @@ class NF4Quantizer(HfQuantizer):
                         "quantization_config. Use shardq.save_checkpoint for mixed formats."
                     )
                 state[name] = weight.packed.unflatten(0, weight.shape[:-1])
-        # Otherwise transformers would turn the keys back into those of the dense checkpoint.
-        model._weight_conversions = []
+        transformers_internals.save_under_own_keys(model)
         return state, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -19,13 +19,14 @@ import torch
 from peft import PeftModel
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from shardq import _world
-from shardq.hf import bnb, shards, tree
+from shardq._compat import torch_internals
+from shardq._compat.transformers_internals import kept_in_float32, loading, should_convert_module
+from shardq.hf import bnb, tree
 from shardq.hf.writer import Writer
+from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
 
 # Merging holds a few fp32 copies of a weight; larger weights than this are merged on the CPU.
@@ -122,7 +123,7 @@ def _adapter(model: nn.Module) -> Iterator[Step]:
     for name, tensor in named:
         # PEFT picks from these; of the base it may want the biases.
         if id(tensor) not in in_base or name.endswith("bias"):
-            state[tree.plain_name(name)] = shards.whole(tensor).cpu()
+            state[torch_internals.plain_name(name)] = shards.whole(tensor).cpu()
 
     def write(writer: Writer) -> None:
         # PEFT looks keys up by module name, so it gets the modules without their wrappers.
@@ -155,7 +156,7 @@ def _merged(model: nn.Module) -> Iterator[Step]:
 
     def flush(writer: Writer) -> None:
         # Back to the keys of the original checkpoint, which may join tensors within a block.
-        writer.add(revert_weight_conversion(blank, dict(block)))
+        writer.add(loading.revert_weight_conversion(blank, dict(block)))
         block.clear()
 
     def add(name: str, make: Callable[[], dict[str, torch.Tensor]], writer: Writer) -> None:
@@ -198,7 +199,7 @@ def _clone(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -
     for name, parameter in module.named_parameters(recurse=False):
         clone.register_parameter(name, nn.Parameter(convert(parameter), requires_grad=False))
     for name, child in module.named_children():
-        clone.add_module(name, _clone(tree.unwrap(child), convert))
+        clone.add_module(name, _clone(torch_internals.unwrap(child), convert))
     return clone
 
 
@@ -246,7 +247,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def _bitsandbytes(model: nn.Module) -> Iterator[Step]:
     base = tree.base_model(model)
-    kept_dense = list(getattr(base, "_keep_in_fp32_modules", None) or ())
+    kept_dense = kept_in_float32(base)
     packed, skipped, decoded = [], [], []
     seen: set[int] = set()
 

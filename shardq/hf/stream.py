@@ -11,11 +11,11 @@ import torch
 from transformers.utils.logging import tqdm
 
 from shardq import _world
-from shardq.hf import shards
 from shardq.hf.catalog import Entry
 from shardq.hf.files import Span
 from shardq.hf.matrices import Matrix, as_matrix
 from shardq.hf.quantizer import options_of
+from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor, to_nf4
 
 # 32 MiB of 16-bit weights a piece, so the readers' buffers come to 256 MiB on each side.

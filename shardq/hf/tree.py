@@ -13,16 +13,12 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-# The children under which torch.compile and checkpoint_wrapper keep the module they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+from shardq._compat import transformers_internals
+from shardq._compat.torch_internals import WRAPPED_AS, transient_buffers, unwrap
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def plain_class(module: nn.Module) -> Any:
@@ -30,16 +26,9 @@ def plain_class(module: nn.Module) -> Any:
     return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    inner = (unwrap(child) for name, child in module.named_children() if name in _WRAPPED)
-    return next(inner, module)
-
-
 def base_model(model: Any) -> Any:
     """`model` without what PEFT, DDP or torch.compile put around it."""
     model = unwrap(model)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return base_model(model.module)
     return base_model(model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
@@ -53,7 +42,7 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     yield prefix, module
     if not is_adapted(module):
         for name, child in module.named_children():
-            yield from layers(child, prefix if name in _WRAPPED else join(prefix, name))
+            yield from layers(child, prefix if name in WRAPPED_AS else join(prefix, name))
 
 
 def base_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -65,12 +54,6 @@ def base_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]
             yield from base_layers(layer.original_module, name)
         else:
             yield name, layer
-
-
-def transient_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The module's own buffers that no checkpoint holds."""
-    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-    return {name: value for name, value in buffers if name in module._non_persistent_buffers_set}
 
 
 def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -95,4 +78,4 @@ def base_state(module: nn.Module, prefix: str = "") -> dict[str, torch.Tensor]:
 def blank_copy(model: Any) -> Any:
     """A stock model like the transformers model `model`, on the meta device."""
     with torch.device("meta"):
-        return plain_class(model)._from_config(copy.deepcopy(model.config))
+        return transformers_internals.from_config(plain_class(model), copy.deepcopy(model.config))

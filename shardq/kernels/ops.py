@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardq._compat.torch_internals import operators_are_watched
 from shardq.format import RowFormat
 from shardq.kernels import Product, reference
 
@@ -73,11 +74,6 @@ def _layout_of(fmt: RowFormat) -> tuple[int, int, int, bool]:
 _format_of = functools.cache(RowFormat)
 
 
-def _watched() -> bool:
-    """Whether a tracer or dispatch mode is recording operators; it cannot see a raw launch."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
 def _check_width(matrix: Tensor, width: int) -> None:
     if matrix.dim() != 2 or matrix.shape[1] != width:
         raise ValueError(f"Expected a matrix of {width} columns, not shape {tuple(matrix.shape)}.")
@@ -85,7 +81,7 @@ def _check_width(matrix: Tensor, width: int) -> None:
 
 def quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
     """Pack a (rows, columns) matrix."""
-    if type(dense) not in PLAIN_TYPES or _watched():
+    if type(dense) not in PLAIN_TYPES or operators_are_watched():
         return quantize_op(dense, *_layout_of(fmt), fmt.search)
     return _quantize(dense, fmt)
 
@@ -106,7 +102,7 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
 
 def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     """Decode packed rows to a (rows, columns) matrix."""
-    if type(packed) is not Tensor or _watched():
+    if type(packed) is not Tensor or operators_are_watched():
         return dequantize_op(packed, *_layout_of(fmt), dtype)
     return _dequantize(packed, fmt, dtype)
 
@@ -161,7 +157,7 @@ def linear(
     The caller has checked shapes, dtypes and devices.
     """
     layout = _layout_of(fmt)
-    if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or _watched():
+    if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or operators_are_watched():
         return linear_op(input, packed, bias, *layout, transposed)
     rows, has_bias = packed.shape[0], bias is not None
     product = _product_for(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq.tensor import internals
+from shardq._compat import torch_internals
 from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import (
     CASTS,
@@ -27,7 +27,7 @@ from shardq.tensor.nf4 import (
 aten = torch.ops.aten
 
 
-@handles(OPERATORS, aten._to_copy.default)
+@handles(OPERATORS, torch_internals.to_copy)
 def _to_copy(
     func: Any, tensor: NF4Tensor, dtype: Any = None, memory_format: Any = None, **options: Any
 ) -> Tensor:
@@ -38,7 +38,7 @@ def _to_copy(
         dense = decode(tensor, tensor.dtype)
         return func(dense, dtype=dtype, memory_format=memory_format, **options)
     if (
-        internals.inside_autocast()
+        torch_internals.inside_autocast()
         and not tensor.is_meta
         and options.get("device") in (None, tensor.device)
         and tensor.dtype != dtype == torch.get_autocast_dtype(tensor.device.type)
@@ -49,7 +49,7 @@ def _to_copy(
     return with_rows(tensor, rows, dtype)
 
 
-@handles(OPERATORS, aten._pin_memory.default)
+@handles(OPERATORS, torch_internals.pin_memory)
 def _pin_memory(func: Any, tensor: NF4Tensor, *args: Any) -> NF4Tensor:
     return with_rows(tensor, func(own_rows(tensor), *args))
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.format import RowFormat
-from shardq.tensor import internals
 from shardq.tensor.creation import concatenate, with_rows
 from shardq.tensor.fallback import refusal
 from shardq.tensor.nf4 import FUNCTIONS, OPERATORS, Handler, NF4Tensor, encode, handles, own_rows
@@ -26,7 +26,7 @@ class _Bucket(Tensor):
     @staticmethod
     def __new__(cls: type[_Bucket], pieces: Sequence[Tensor]) -> _Bucket:
         length, first = sum(len(piece) for piece in pieces), pieces[0]
-        self = internals.make_wrapper(cls, [length], None, first.dtype, first.device)
+        self = torch_internals.make_wrapper(cls, [length], None, first.dtype, first.device)
         self.pieces = list(pieces)
         return self
 
@@ -84,14 +84,14 @@ class _PackedSize:
 @handles(FUNCTIONS, Tensor.size)
 def _size(func: Any, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
     # With broadcast_from_rank0, the other ranks would receive packed bytes into dense tensors.
-    if not args and not kwargs and internals.called_by_state_dict_broadcast():
+    if not args and not kwargs and torch_internals.called_by_state_dict_broadcast():
         return _PackedSize(tuple(tensor._rows.shape[:-1]), tensor.row_format, tensor._form)
     return func(tensor, *args, **kwargs)
 
 
 def _in_place(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Run a c10d collective, whose first argument is what it writes."""
-    template = internals.instances(NF4Tensor, args)[0]
+    template = torch_internals.instances(NF4Tensor, args)[0]
 
     def rows_of(tensor: Tensor) -> Tensor:
         if isinstance(tensor, NF4Tensor):
@@ -103,14 +103,14 @@ def _in_place(func: Any, *args: Any, **kwargs: Any) -> Any:
         # DTensor pads a scatter with dense zeros for ranks that get no rows.
         return encode(tensor, template.row_format)
 
-    for target in internals.instances(Tensor, args[0]):
+    for target in torch_internals.instances(Tensor, args[0]):
         if not (
             isinstance(target, NF4Tensor)
             and target._window is None
             and target._rows.is_contiguous()
         ):
             raise refusal(func, "it must receive into a contiguous NF4Tensor")
-    result = func(*internals.map_instances(Tensor, rows_of, args), **kwargs)
+    result = func(*torch_internals.map_instances(Tensor, rows_of, args), **kwargs)
     return (args[0], result[1]) if isinstance(result, tuple) else result
 
 
@@ -118,7 +118,9 @@ def _functional(func: Any, tensor: NF4Tensor, *args: Any) -> NF4Tensor:
     if tensor._form != "plain" or tensor.dim() == 1:
         raise refusal(func, "only a weight with rows, not transposed, can be gathered")
     rows = func(own_rows(tensor).contiguous(), *args)
-    return with_rows(tensor, internals.distributed_operator("_c10d_functional.wait_tensor")(rows))
+    return with_rows(
+        tensor, torch_internals.distributed_operator("_c10d_functional.wait_tensor")(rows)
+    )
 
 
 def _already_waited(func: Any, tensor: NF4Tensor) -> NF4Tensor:
@@ -128,7 +130,7 @@ def _already_waited(func: Any, tensor: NF4Tensor) -> NF4Tensor:
 def _change_shard_dim(
     func: Any, tensor: NF4Tensor, gather_dim: int, shard_dim: int, group: Any
 ) -> Tensor:
-    group = internals.resolve_group(group)
+    group = torch_internals.resolve_group(group)
     if tensor._form != "plain":
         raise refusal(func, "a transposed weight cannot change its sharded dimension")
     tensor.chunk(group.size(), shard_dim)  # a cut inside a block raises before the collective
@@ -153,4 +155,4 @@ _COLLECTIVES: dict[str, Handler] = {
 }
 if dist.is_available():
     for _name, _handler in _COLLECTIVES.items():
-        handles(OPERATORS, internals.distributed_operator(_name))(_handler)
+        handles(OPERATORS, torch_internals.distributed_operator(_name))(_handler)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardq.tensor import internals
+from shardq._compat import torch_internals
 from shardq.tensor.nf4 import FUNCTIONS, OPERATORS, NF4Tensor, decode, handles
 
 aten = torch.ops.aten
@@ -22,7 +22,9 @@ def refusal(operator: Any, reason: str) -> NotImplementedError:
 
 
 def on_dense_values(func: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = internals.map_instances(NF4Tensor, lambda t: decode(t, t.dtype), (args, kwargs))
+    args, kwargs = torch_internals.map_instances(
+        NF4Tensor, lambda t: decode(t, t.dtype), (args, kwargs)
+    )
     return func(*args, **kwargs)
 
 
@@ -33,8 +35,8 @@ def _other(func: Any, *args: Any, **kwargs: Any) -> Any:
     if result is not NotImplemented:
         return result
     # Collectives write to their arguments without saying so in their schemas.
-    if func.namespace == "c10d" or internals.instances(
-        NF4Tensor, internals.aliased_arguments(func, args, kwargs)
+    if func.namespace == "c10d" or torch_internals.instances(
+        NF4Tensor, torch_internals.aliased_arguments(func, args, kwargs)
     ):
         raise refusal(func, "it would write to, or return a view of, a temporary dense copy")
     return on_dense_values(func, *args, **kwargs)

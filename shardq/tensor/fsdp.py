@@ -1,62 +1,87 @@
-"""FSDP2's all-gather hooks: one input, the packed rows, which carry codes and scales."""
+"""FSDP2's all-gather hooks. A shard sends one tensor, its packed rows, with codes and scales.
+
+[Note: short shards] Where the ranks do not divide a weight's rows, the last ranks hold fewer and
+must pad what they send. FSDP2 checks that such a rank sends the *dense* padded shape, which packed
+rows never have. It uses an input only through `size()` and `view(-1)`, so a short rank sends a
+stand-in whose size passes that check.
+
+[Note: gathered storage] FSDP2 frees and refills one buffer for each weight. The gathered NF4Tensor
+is made once, as a view of that buffer, so it holds values only between a gather and a reshard.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardq.tensor import internals
+from shardq._compat import torch_internals
+from shardq.format import ceil_div
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
 
+_checked: WeakSet[nn.Module] = WeakSet()
 
-def _padded_length(shard: NF4Tensor) -> int:
-    """Rows that every rank sends. All ranks raise here alike, before the collective."""
-    plan = internals.calling_fsdp_plan()
-    if plan is None:
-        raise RuntimeError(
-            "fsdp_pre_all_gather was not called by fully_shard, or torch "
-            f"{torch.__version__} calls it in a way this shardq does not know. Upgrade shardq."
-        )
-    if plan.shard_dim != 0:
+
+def _check(shard: NF4Tensor, whole: Sequence[int], module: nn.Module) -> None:
+    """All ranks raise here alike, before the collective."""
+    plans = torch_internals.fsdp_plans(module, NF4Tensor)
+    if shard.shape[1:] != whole[1:] or any(dim for dim, _ in plans):
         raise NotImplementedError(
-            f"fully_shard cannot gather packed NF4 weights placed with Shard({plan.shard_dim}). "
-            "Have shard_placement_fn return Shard(0) or None for them."
+            "fully_shard cannot gather packed NF4 weights placed with Shard(1) or a later "
+            "dimension. Have shard_placement_fn return Shard(0) or None for them."
         )
-    if shard._rows.dim() == 1:
+    if any(isinstance(p, NF4Tensor) and p.dim() == 1 for p in (shard, *_local_parameters(module))):
         raise NotImplementedError(
             "fully_shard cannot shard a 1-D NF4 parameter, which is a single packed row. "
             "Keep it dense, or pass it in ignored_params."
         )
-    if plan.reshards_to_subgroup:
+    if any(to_subgroup for _, to_subgroup in plans):
         raise NotImplementedError(
             "fully_shard cannot use an integer reshard_after_forward with packed NF4 weights. "
             "Pass True or False, or use a 2-D mesh (HSDP) to gather within a node."
         )
-    return plan.padded_length
+    _checked.add(module)
+
+
+def _local_parameters(module: nn.Module) -> list[Tensor]:
+    """This rank's shards of those of the module's own parameters that are sharded."""
+    own = module.parameters(recurse=False)
+    return [shard for p in own if (shard := torch_internals.local_part(p)) is not p]
+
+
+class _PackedShape(tuple):
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class _PaddedRows:
+    """See [Note: short shards]."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.view, self.size = rows.view, lambda: _PackedShape(rows.shape)
 
 
 @handles(FUNCTIONS, "fsdp_pre_all_gather")
 class _PreAllGather:
-    """The hook takes one argument: with five, FSDP2 wants short ranks to send the dense shape."""
-
     # FSDP2 inspects the hook before every gather, which for a method costs more than the hook.
-    __signature__ = inspect.signature(lambda mesh: None)
+    __signature__ = inspect.signature(lambda mesh, size, stride, module, policy: None)
 
     def __init__(self, shard: NF4Tensor) -> None:
         self.shard = shard
 
-    def __call__(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
-        shard, rows = self.shard, self.shard._rows
-        # Asked once. FSDP2 makes a new object whenever it cuts or moves a shard.
-        if shard._gathered_length is None:
-            shard._gathered_length = _padded_length(shard)
-        missing = shard._gathered_length - rows.shape[0]
-        if missing:
-            rows = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))
+    def __call__(
+        self, mesh: Any, size: Sequence[int], stride: Any, module: nn.Module, policy: Any
+    ) -> tuple[tuple[Any, ...], None]:
+        if module not in _checked:
+            _check(self.shard, size, module)
+        rows = self.shard._rows
+        if missing := ceil_div(size[0], mesh.size()) - rows.shape[0]:
+            return (_PaddedRows(F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))),), None
         return (rows,), None
 
 
@@ -64,10 +89,9 @@ class _PreAllGather:
 def _post_all_gather(
     shard: NF4Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
 ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
-    if out is None:
+    if out is None:  # The first gather; see [Note: gathered storage].
         return NF4Tensor(gathered, shard._format, dtype), ()
-    # `out` is a view of the buffer that FSDP2 has just refilled.
-    out = internals.local_part(out)
+    out = torch_internals.local_part(out)
     if type(out) is NF4Tensor and not out._format.same_layout(shard._format):
         raise RuntimeError(
             f"A sharded NF4 weight changed from {out._format} to {shard._format} after its first "

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.kernels import ops
-from shardq.tensor import internals
 from shardq.tensor.fallback import on_dense_values
 from shardq.tensor.nf4 import FUNCTIONS, OPERATORS, NF4Tensor, fold, handles
 
@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):
         ctx.layout = fmt, transposed
         output = ops.linear(input, rows, fmt, bias, transposed)
         # Autograd forbids in-place changes to a view that a Function returns.
-        return output.detach() if internals.is_view(output) else output
+        return output.detach() if torch_internals.is_view(output) else output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -40,7 +40,7 @@ class _Linear(torch.autograd.Function):
         return grad_input, grad_bias, None, None, None
 
 
-_apply_linear = internals.direct_apply(_Linear)
+_apply_linear = torch_internals.direct_apply(_Linear)
 
 
 def _product(
@@ -80,7 +80,7 @@ def _linear(func: Any, input: Tensor, weight: NF4Tensor, bias: Tensor | None = N
         and type(weight) is NF4Tensor
         and (bias is None or type(bias) in ops.PLAIN_TYPES)
         and input.layout is torch.strided
-        and not (input.is_nested or weight.requires_grad or internals.transforms_active())
+        and not (input.is_nested or weight.requires_grad or torch_internals.transforms_active())
         and _fits(input, weight, bias, transposed := weight._form != "plain")
     ):
         kind = "cuda" if input.is_cuda else input.device.type
@@ -101,7 +101,7 @@ def linear_nf4(input: Tensor, weight: NF4Tensor, bias: Tensor | None = None) -> 
             fields = (weight._format, input.dtype, weight._form, weight._window)
             weight = NF4Tensor(weight._rows, *fields)
         else:
-            weight = aten._to_copy.default(weight, dtype=input.dtype)
+            weight = torch_internals.to_copy(weight, dtype=input.dtype)
     return F.linear(input, weight, None if bias is None else bias.to(input.dtype))
 
 

@@ -16,9 +16,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
-from shardq.tensor import internals
 
 Form = Literal["plain", "transposed", "flat"]
 Window = tuple[int, int]
@@ -64,7 +64,6 @@ class NF4Tensor(Tensor):
     _format: RowFormat
     _form: Form
     _window: Window | None
-    _gathered_length: int | None = None  # of a shard, once FSDP2 has gathered it
 
     @staticmethod
     def __new__(
@@ -76,7 +75,7 @@ class NF4Tensor(Tensor):
         window: Window | None = None,
     ) -> NF4Tensor:
         shape, strides = _geometry(rows, fmt, form, window)
-        self = internals.make_wrapper(cls, shape, strides, dtype, rows.device)
+        self = torch_internals.make_wrapper(cls, shape, strides, dtype, rows.device)
         self._rows, self._format, self._form, self._window = rows, fmt, form, window
         ops.prepare(rows)
         return self
@@ -128,7 +127,7 @@ class NF4Tensor(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]
         """The dense values, decoded in float32 and rounded once to `dtype` (default: its own)."""
         if torch.compiler.is_dynamo_compiling():
-            return torch.dequantize(torch.ops.aten._to_copy(self, dtype=dtype or self.dtype))
+            return torch.dequantize(torch_internals.to_copy(self, dtype=dtype or self.dtype))
         return decode(self, dtype or self.dtype)
 
     def get_original_weight(self) -> Tensor:
@@ -163,7 +162,7 @@ class NF4Tensor(Tensor):
         return NF4Tensor(inner["_rows"], *fields)
 
     @property
-    def fsdp_pre_all_gather(self) -> Callable[[Any], tuple[tuple[Tensor, ...], Any]]:
+    def fsdp_pre_all_gather(self) -> Callable[..., tuple[tuple[Any, ...], Any]]:
         return FUNCTIONS["fsdp_pre_all_gather"](self)
 
     def fsdp_post_all_gather(
@@ -181,7 +180,7 @@ class NF4Tensor(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with internals.NoSubclassFunctions():
+        with torch_internals.NoSubclassFunctions():
             if torch.compiler.is_dynamo_compiling():
                 # Operators suit the compiler; only the result of a cast differs without FUNCTIONS.
                 if func in CASTS:
@@ -194,9 +193,9 @@ class NF4Tensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(internals.wraps_others(kind) for kind in types):
+        if any(torch_internals.wraps_others(kind) for kind in types):
             return NotImplemented
-        with internals.NoSubclassFunctions():
+        with torch_internals.NoSubclassFunctions():
             handler = OPERATORS.get(func) or OPERATORS["other"]
             return handler(func, *args, **(kwargs or {}))
 
@@ -267,7 +266,7 @@ def to_nf4(
         )
     if tensor.dim() == 0:
         raise ValueError("Cannot quantize a tensor with no dimensions; use tensor.reshape(1).")
-    if internals.wraps_others(type(tensor)) or tensor.layout != torch.strided:
+    if torch_internals.wraps_others(type(tensor)) or tensor.layout != torch.strided:
         raise ValueError(
             f"Cannot quantize a {type(tensor).__name__} with layout {tensor.layout}; pass a plain "
             "dense tensor. Quantize before fully_shard or parallelize_module, not after."

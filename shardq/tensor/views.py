@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.tensor.fallback import refusal
 from shardq.tensor.nf4 import OPERATORS, Form, NF4Tensor, Window, handles
 
@@ -143,7 +144,7 @@ def _stored_shape(tensor: NF4Tensor, shape: Sequence[int]) -> list[int]:
     return shape
 
 
-@handles(OPERATORS, aten.view.default, aten._unsafe_view.default)
+@handles(OPERATORS, aten.view.default, torch_internals.unsafe_view)
 def _reshape(func: Any, tensor: NF4Tensor, size: Sequence[int]) -> NF4Tensor:
     shape = torch.empty(tensor.shape, device="meta").view(size).shape
     if tensor._form == "transposed":

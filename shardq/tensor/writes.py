@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
 from shardq.tensor.nf4 import (
@@ -114,7 +115,7 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
     return target
 
 
-@handles(OPERATORS, aten._foreach_copy_.default)
+@handles(OPERATORS, torch_internals.copy_each)
 def _copy_each(
     func: Any, targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False
 ) -> None:

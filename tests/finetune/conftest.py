@@ -4,10 +4,5 @@ from tests.finetune import tiny
 
 
 @pytest.fixture(scope="session")
-def tokenizer():
-    return tiny.make_tokenizer()
-
-
-@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("llama"))

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardq import _world, from_pretrained
+from shardq.data.batches import collate, count_targets
 from shardq.finetune import attention, loss
-from shardq.finetune.batches import collate, count_targets
 from shardq.finetune.model import Model, build_options
-from shardq.finetune.options import parse, settle
+from shardq.finetune.options import fit_hardware, parse
 from shardq.finetune.step import Stepper, learning_rate
 from tests.finetune import tiny
 
@@ -40,7 +40,7 @@ def _group():
 
 def load(folder, device, *flags):
     options = parse(["--model", str(folder), "--dtype", "fp32", "--seq-len", "32", *flags])
-    settle(options, 1, gpu=True)
+    options = fit_hardware(options, 1, gpu=True)
     keywords = build_options(options, AutoConfig.from_pretrained(folder), device)
     module = from_pretrained(folder, device=device, **keywords)
     generator = torch.Generator().manual_seed(1)

@@ -10,7 +10,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardq import NF4Tensor, quantize_
-from shardq.hf import shards, tree
+from shardq._compat import torch_internals
+from shardq.hf import tree
+from shardq.parallel import shards
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -96,7 +98,7 @@ def contents(model):
     """Every parameter and buffer, gathered, on the CPU; NF4 weights as their bytes."""
     shards.reshard(model)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-    wholes = {tree.plain_name(name): shards.whole(tensor) for name, tensor in named}
+    wholes = {torch_internals.plain_name(name): shards.whole(tensor) for name, tensor in named}
     return {
         name: (t.packed if isinstance(t, NF4Tensor) else t).to("cpu", copy=True)
         for name, t in wholes.items()
@@ -137,4 +139,6 @@ def gradients(model, device):
     loss = model(tokens, labels=tokens).loss
     loss.backward()
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    return loss.item(), {tree.plain_name(name): shards.whole(p.grad).cpu() for name, p in trained}
+    return loss.item(), {
+        torch_internals.plain_name(name): shards.whole(p.grad).cpu() for name, p in trained
+    }

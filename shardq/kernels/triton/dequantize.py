@@ -26,28 +26,30 @@ def dequantize_kernel(
     rows,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROW: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
     PIECES: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     # Unsigned, since signed division takes several more instructions.
     program = tl.program_id(0).to(tl.uint64 if WIDE else tl.uint32)
     index = program * PIECES + tl.arange(0, PIECES)[:, None]
-    # Each word of codes makes one piece, so SCALES is also the number of pieces in a row.
-    row, piece = index // SCALES, index % SCALES
+    # Each word of codes makes one piece, so SCALES_AT is also the number of pieces in a row.
+    row, piece = index // SCALES_AT, index % SCALES_AT
     block = piece // (BLOCK // 8)
     live = (row < rows) & (piece * 8 < COLUMNS)
-    start = packed.to(tl.pointer_type(tl.int32)) + row * ROW
+    start = packed.to(tl.pointer_type(tl.int32)) + row * ROW_WORDS
 
-    if GROUP:
-        byte = tl.load(start + SCALES + block // 4, live, 0) >> (block % 4 * 8).to(tl.int32) & 255
-        base = tl.load(start + GROUPS + block // GROUP, live, 0) >> (byte & 3) * 8 & 255
+    if GROUP_BLOCKS:
+        byte = (
+            tl.load(start + SCALES_AT + block // 4, live, 0) >> (block % 4 * 8).to(tl.int32) & 255
+        )
+        base = tl.load(start + GROUPS_AT + block // GROUP_BLOCKS, live, 0) >> (byte & 3) * 8 & 255
         bits = tl.where(byte == 0, 0, ((byte & 128) << 24) + (base << 23) + ((byte & 124) << 18))
     else:
-        bits = tl.load(start + SCALES + block, live, 0)
+        bits = tl.load(start + SCALES_AT + block, live, 0)
     scale = bits.to(tl.float32, bitcast=True)
 
     words = tl.load(start + piece // 4 * 4 + tl.arange(0, 4)[None, :], live, 0)
@@ -75,7 +77,7 @@ def decoder(
     """A function from packed rows of this description to their dense matrix."""
     # A row has at most two weights a byte; the margin covers the last program's spare pieces.
     kernel = kernel_for(fmt, dtype, device, rows * fmt.row_bytes > 2**29)
-    grid = (ceil_div(rows * kernel.constants["SCALES"], _PIECES), 1, 1)
+    grid = (ceil_div(rows * kernel.constants["SCALES_AT"], _PIECES), 1, 1)
     values, new_dense = device_tables(device).values, allocator((rows, fmt.columns), dtype, device)
 
     def decode(packed: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from shardq._compat import torch_internals
 from shardq.format import NF4_VALUES, RowFormat
 from shardq.kernels import tables
 from shardq.kernels.triton.startup import wait_for_warm_up
@@ -50,14 +51,14 @@ def device_tables(device: torch.device) -> Tables:
 
 
 def layout_constants(fmt: RowFormat) -> dict[str, int]:
-    """A row's layout in 32-bit words. GROUP is 0 for float32 scales."""
+    """A row's layout. Offsets (`_AT`) are in 32-bit words. GROUP_BLOCKS is 0 for float32 scales."""
     return {
         "COLUMNS": fmt.columns,
         "BLOCK": fmt.block_size,
-        "GROUP": min(fmt.scaler_block_size, fmt.blocks) if fmt.double_quant else 0,
-        "SCALES": fmt.scales_offset // 4,
-        "GROUPS": fmt.groups_offset // 4,
-        "ROW": fmt.row_bytes // 4,
+        "GROUP_BLOCKS": min(fmt.scaler_block_size, fmt.blocks) if fmt.double_quant else 0,
+        "SCALES_AT": fmt.scales_offset // 4,
+        "GROUPS_AT": fmt.groups_offset // 4,
+        "ROW_WORDS": fmt.row_bytes // 4,
     }
 
 
@@ -73,8 +74,8 @@ def allocator(
 ) -> Callable[[], Tensor]:
     """`torch.empty` with these arguments, by the shortcut that compiled code takes if it can."""
     public = functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if shortcut is None or device.type != "cuda":
+    shortcut = torch_internals.allocate_on_current_gpu
+    if not shortcut or device.type != "cuda":
         return public
     shape = tuple(map(int, shape))  # it refuses NumPy's integers
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -24,13 +24,13 @@ def _unit(column, step, STRIDE: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.co
 
 
 @triton.jit
-def _load_codes(start, at, SCALES: tl.constexpr, MASKED: tl.constexpr):
-    return tl.load(start + at, at < SCALES, 0) if MASKED else tl.load(start + at)
+def _load_codes(start, at, SCALES_AT: tl.constexpr, MASKED: tl.constexpr):
+    return tl.load(start + at, at < SCALES_AT, 0) if MASKED else tl.load(start + at)
 
 
 @triton.jit
-def _scales(words, block, bases, GROUP: tl.constexpr, DTYPE: tl.constexpr):
-    if GROUP:
+def _scales(words, block, bases, GROUP_BLOCKS: tl.constexpr, DTYPE: tl.constexpr):
+    if GROUP_BLOCKS:
         byte = prmt(words, 0, (block & 3) * 0x1111 + 0x8880)
         return scale_pair(byte, bases, DTYPE)
     else:
@@ -47,10 +47,10 @@ def narrow_kernel(
     tokens,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROW: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -60,7 +60,7 @@ def narrow_kernel(
 ):
     dtype: tl.constexpr = input.dtype.element_ty
     # Columns whose scales share a word.
-    per_word: tl.constexpr = 4 * BLOCK if GROUP else BLOCK
+    per_word: tl.constexpr = 4 * BLOCK if GROUP_BLOCKS else BLOCK
     stride: tl.constexpr = WARPS * DEPTH
     steps: tl.constexpr = (COLUMNS + stride - 1) // stride
     ragged: tl.constexpr = steps * stride != COLUMNS
@@ -73,16 +73,16 @@ def narrow_kernel(
     row = tl.program_id(0) * TILE_ROWS + line // (8 * WARPS) % octets * 8 + line % 8
     if ROWS % TILE_ROWS:
         row = tl.minimum(row, ROWS - 1)
-    start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ROW
+    start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ROW_WORDS
     first = line // 8 % WARPS * (DEPTH // 8) + line // (8 * WARPS * octets) * 16
     at = first + word
     column = first * 8 + word // 4 * 32
 
     # Programs start at different columns; all reading the same inputs at once is slow.
     step = tl.program_id(0) % steps
-    words = _load_codes(start, at + step * (stride // 8), SCALES, ragged)
-    scale_words = load_word(start + SCALES + _unit(column, step, stride, per_word, COLUMNS))
-    bases = load_word(start + GROUPS + word * 0) if GROUP else 0
+    words = _load_codes(start, at + step * (stride // 8), SCALES_AT, ragged)
+    scale_words = load_word(start + SCALES_AT + _unit(column, step, stride, per_word, COLUMNS))
+    bases = load_word(start + GROUPS_AT + word * 0) if GROUP_BLOCKS else 0
     # Odd lines read a copy. With one address, ptxas would keep the table in uniform registers
     # and move it out before each use.
     mine = table + line % 2 * 8 + word * 0
@@ -107,18 +107,18 @@ def narrow_kernel(
     spots: tl.constexpr = WARPS * 32 // TILE_ROWS
     thread = tl.arange(0, WARPS * 32)
     spot_row = tl.minimum(tl.program_id(0) * TILE_ROWS + thread // spots, ROWS - 1)
-    spot_start = packed + spot_row.to(tl.int64) * (ROW * 4)
+    spot_start = packed + spot_row.to(tl.int64) * (ROW_WORDS * 4)
     spot = thread % spots * (stride // 2 // spots)
 
     for turn in range(steps):
         following = tl.where(step == steps - 1, 0, step + 1)
-        next_words = _load_codes(start, at + following * (stride // 8), SCALES, ragged)
+        next_words = _load_codes(start, at + following * (stride // 8), SCALES_AT, ragged)
         next_unit = _unit(column, following, stride, per_word, COLUMNS)
-        next_scale_words = load_word(start + SCALES + next_unit)
+        next_scale_words = load_word(start + SCALES_AT + next_unit)
         # On an H200, it only slows many short rows down.
         if steps > (8 if ROWS >= 4096 else 2):
             later = (step + 2) % steps * (stride // 2)
-            prefetch(spot_start + tl.minimum(spot + later, ROW * 4 - 1))
+            prefetch(spot_start + tl.minimum(spot + later, ROW_WORDS * 4 - 1))
         # The same as `step`, in a form that Triton can pipeline.
         first_column = (turn + tl.program_id(0)) % steps * stride
         if ragged:
@@ -129,10 +129,12 @@ def narrow_kernel(
             x = tl.load(inputs + first_column)
 
         group = bases
-        if GROUP > 0 and GROUP * BLOCK < COLUMNS:
-            group = load_word(start + GROUPS + _unit(column, step, stride, GROUP * BLOCK, COLUMNS))
+        if GROUP_BLOCKS > 0 and GROUP_BLOCKS * BLOCK < COLUMNS:
+            group = load_word(
+                start + GROUPS_AT + _unit(column, step, stride, GROUP_BLOCKS * BLOCK, COLUMNS)
+            )
         scale = _scales(
-            scale_words, _unit(column, step, stride, BLOCK, COLUMNS), group, GROUP, dtype
+            scale_words, _unit(column, step, stride, BLOCK, COLUMNS), group, GROUP_BLOCKS, dtype
         )
         w = decode_words(words, planes, scale, scale, dtype)
         # Axes: chunk, octet, warp, row, run, pair of words, word, byte, nibble. A thread holds a

@@ -18,18 +18,18 @@ def _load_scales(
     table,
     block,
     BLOCKS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
     DTYPE: tl.constexpr,
 ):
     """The scales of any blocks. Past the row's end, the last scale stands in."""
     block = tl.minimum(block, BLOCKS - 1)
-    if GROUP:
-        byte = prmt(tl.load(start + SCALES + block // 4), 0, tl.load(table + 16 + block % 4))
-        return scale_pair(byte, tl.load(start + GROUPS + block // GROUP), DTYPE)
+    if GROUP_BLOCKS:
+        byte = prmt(tl.load(start + SCALES_AT + block // 4), 0, tl.load(table + 16 + block % 4))
+        return scale_pair(byte, tl.load(start + GROUPS_AT + block // GROUP_BLOCKS), DTYPE)
     else:
-        return pair_of(tl.load(start + SCALES + block).to(tl.float32, bitcast=True), DTYPE)
+        return pair_of(tl.load(start + SCALES_AT + block).to(tl.float32, bitcast=True), DTYPE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -42,10 +42,10 @@ def wide_kernel(
     tokens,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROW: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -63,7 +63,10 @@ def wide_kernel(
     spans: tl.constexpr = DEPTH // span
     # The usual case: a step's scale bytes lie in one word, and share a group word.
     one_word: tl.constexpr = (
-        GROUP > 0 and spans <= 4 and span == BLOCK and (GROUP % 4 == 0 or blocks == GROUP)
+        GROUP_BLOCKS > 0
+        and spans <= 4
+        and span == BLOCK
+        and (GROUP_BLOCKS % 4 == 0 or blocks == GROUP_BLOCKS)
     )
 
     # Spans come first, so that neighbouring rows do not share banks of shared memory.
@@ -84,11 +87,11 @@ def wide_kernel(
     )
     if ROWS % TILE_ROWS:
         row = tl.minimum(row, ROWS - 1)
-    start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ROW
+    start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ROW_WORDS
     word = span_index * (span // 8) + tl.arange(0, span // 8)[None, None, :]
     if one_word:
         selectors = tl.load(table + 16 + span_index)
-        bases = tl.load(start + GROUPS)
+        bases = tl.load(start + GROUPS_AT)
 
     token = tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
     depth = tl.arange(0, DEPTH)[:, None]
@@ -100,7 +103,7 @@ def wide_kernel(
         step = tl.program_id(2) * steps + turn
         at = step * (DEPTH // 8) + word
         if ragged:
-            words = tl.load(start + at, at < SCALES, 0)
+            words = tl.load(start + at, at < SCALES_AT, 0)
             x = tl.load(inputs + step * DEPTH, step * DEPTH + depth < COLUMNS, 0.0)
         else:
             words = tl.load(start + at)
@@ -109,19 +112,27 @@ def wide_kernel(
         if one_word:
             quad = step * spans // 4
             if ragged:
-                quad = tl.minimum(quad, GROUPS - SCALES - 1)
-            group = bases if blocks == GROUP else tl.load(start + GROUPS + quad // (GROUP // 4))
+                quad = tl.minimum(quad, GROUPS_AT - SCALES_AT - 1)
+            group = (
+                bases
+                if blocks == GROUP_BLOCKS
+                else tl.load(start + GROUPS_AT + quad // (GROUP_BLOCKS // 4))
+            )
             chosen = (
                 selectors if spans == 4 else tl.load(table + 16 + step * spans % 4 + span_index)
             )
-            scale = scale_pair(prmt(tl.load(start + SCALES + quad), 0, chosen), group, dtype)
+            scale = scale_pair(prmt(tl.load(start + SCALES_AT + quad), 0, chosen), group, dtype)
             later = scale
         else:
             block = (step * DEPTH + span_index * span) // BLOCK
-            scale = _load_scales(start, table, block, blocks, GROUP, SCALES, GROUPS, dtype)
+            scale = _load_scales(
+                start, table, block, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
+            )
             later = scale
             if BLOCK == 16:
-                later = _load_scales(start, table, block + 1, blocks, GROUP, SCALES, GROUPS, dtype)
+                later = _load_scales(
+                    start, table, block + 1, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
+                )
 
         w = tl.permute(decode_words(words, planes, scale, later, dtype), (1, 0, 2, 3, 4, 5))
         # Put ADJACENT weights of a word side by side, as the instruction in use wants them.

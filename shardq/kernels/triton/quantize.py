@@ -76,10 +76,10 @@ def codes_kernel(
     rows,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROW: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
     SLOTS: tl.constexpr,
     TILE: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -100,7 +100,7 @@ def codes_kernel(
     finite = peak < _INFINITY
     weights = tl.where(finite, weights, 0.0)
     bits = tl.minimum(peak, LARGEST)
-    if GROUP:
+    if GROUP_BLOCKS:
         bits = (bits + _STEP // 2) & -_STEP
     bits = tl.maximum(bits, _SMALLEST)
     if SEARCH:
@@ -116,8 +116,8 @@ def codes_kernel(
     pairs = tl.reshape(tl.permute((even + odd * 16).to(tl.uint8), (0, 2, 1)), (runs, 16))
     run = program * runs + tl.arange(0, runs)[:, None]
     run_row, first = run // (SLOTS * BLOCK // 32), run % (SLOTS * BLOCK // 32) * 16
-    target = packed + run_row * (ROW * 4) + first + tl.arange(0, 16)[None, :]
-    tl.store(target, pairs, (run_row < rows) & (first < SCALES * 4))
+    target = packed + run_row * (ROW_WORDS * 4) + first + tl.arange(0, 16)[None, :]
+    tl.store(target, pairs, (run_row < rows) & (first < SCALES_AT * 4))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -128,10 +128,10 @@ def scales_kernel(
     rows,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCALES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROW: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
     SLOTS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE: tl.constexpr,
@@ -147,8 +147,8 @@ def scales_kernel(
     bits = tl.load(scales + row * SLOTS + block, live, 0)
     tl.store(not_finite, 1, tl.max(bits) == _INFINITY)
 
-    words = packed.to(tl.pointer_type(tl.int32)) + row * ROW
-    if GROUP:
+    words = packed.to(tl.pointer_type(tl.int32)) + row * ROW_WORDS
+    if GROUP_BLOCKS:
         exponents = bits >> 23 & 255
         encoded = tl.zeros(bits.shape, tl.int32)
         bases = tl.zeros((TILE, 1), tl.int32)
@@ -159,16 +159,16 @@ def scales_kernel(
             encoded = tl.where(inside, byte, encoded)
             exponents = tl.where(inside, 0, exponents)
             bases = bases << 8 | base
-        scale_bytes = packed + (row * ROW + SCALES) * 4
+        scale_bytes = packed + (row * ROW_WORDS + SCALES_AT) * 4
         tl.store(scale_bytes + block, encoded.to(tl.uint8), live)
-        tl.store(words + GROUPS + span, bases, row < rows)
+        tl.store(words + GROUPS_AT + span, bases, row < rows)
         spare = blocks + tl.arange(0, 4)[None, :]
-        tl.store(scale_bytes + spare, 0, (row < rows) & (spare < (GROUPS - SCALES) * 4))
-        padding = GROUPS + spans + tl.arange(0, 4)[None, :]
+        tl.store(scale_bytes + spare, 0, (row < rows) & (spare < (GROUPS_AT - SCALES_AT) * 4))
+        padding = GROUPS_AT + spans + tl.arange(0, 4)[None, :]
     else:
-        tl.store(words + SCALES + block, bits, live)
-        padding = GROUPS + tl.arange(0, 4)[None, :]
-    tl.store(words + padding, 0, (row < rows) & (padding < ROW))
+        tl.store(words + SCALES_AT + block, bits, live)
+        padding = GROUPS_AT + tl.arange(0, 4)[None, :]
+    tl.store(words + padding, 0, (row < rows) & (padding < ROW_WORDS))
 
 
 @functools.cache
@@ -184,7 +184,7 @@ def kernels_for(
         "SEARCH": fmt.search,
         "WIDE": wide,
     }
-    span = shared["GROUP"] or min(fmt.blocks, _SCALES)
+    span = shared["GROUP_BLOCKS"] or min(fmt.blocks, _SCALES)
     width = triton.next_power_of_2(span)
     scales = {"SPAN": span, "WIDTH": width, "TILE": max(1, _SCALES // width)}
     return (

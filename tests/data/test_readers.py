@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from shardq.finetune import readers, records
-from shardq.finetune.records import Chat
+from shardq.data import readers, records
+from shardq.data.records import Chat
 
 PAIRS = [("Où est-ce, ici?", 'Là; "tout" près\nd\'ici'), ("2 + 2", "4")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

@@ -15,9 +15,9 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from shardq.finetune import readers, records
-from shardq.finetune.records import Chat
-from shardq.finetune.tokens import Encoded, Encoder
+from shardq.data import readers, records
+from shardq.data.records import Chat
+from shardq.data.tokens import Encoded, Encoder
 
 # Part of every cache key: raise it when the files, or the samples a record gives, change.
 _CACHE_VERSION = 2

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shardq.finetune.corpus import Corpus, cached
-from shardq.finetune.tokens import Encoded
+from shardq.data.corpus import Corpus, cached
+from shardq.data.tokens import Encoded
 
 _OPEN_ROWS = 128
 _MOST_HELD_OUT = 500
@@ -146,7 +146,7 @@ def collate(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> MicroB
     )
 
 
-def deal(
+def micro_batches(
     rows: Sequence[Row], rank: int, world_size: int, size: int, width: int | None = None
 ) -> Iterator[MicroBatch]:
     """This rank's micro-batches of `size` rows, all of one shape if `width` is given.

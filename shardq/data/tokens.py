@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shardq.finetune.records import Chat
+from shardq.data.records import Chat
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}"

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from shardq.finetune import batches, corpus, data, loop, options, records
+from shardq.data import batches, corpus, records
+from shardq.data.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
+from shardq.finetune import data, loop, options
 from shardq.finetune.options import SAMPLE
-from shardq.finetune.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
 from tests.finetune import tiny
 
 # The first answer repeats the question, and the last is a word of the template.
@@ -246,7 +247,7 @@ def test_epochs_cover_the_training_samples_once(tmp_path, tokenizer, pack):
 def test_dealing_gives_each_target_once_and_every_rank_equal_passes(lengths, ranks, size, width):
     ids = iter(range(1, 1000))
     rows = [[(np.fromiter(ids, int, n), np.ones(n, bool)) for n in row] for row in lengths]
-    dealt = [list(batches.deal(rows, rank, ranks, size, width)) for rank in range(ranks)]
+    dealt = [list(batches.micro_batches(rows, rank, ranks, size, width)) for rank in range(ranks)]
     assert len({len(share) for share in dealt}) == 1
     seen = []
     for batch in (batch for share in dealt for batch in share):

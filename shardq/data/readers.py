@@ -13,7 +13,7 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import IO, Any
 
-from shardq.finetune.records import EXPECTED, field_name, find_shape
+from shardq.data.records import EXPECTED, field_name, find_shape
 
 MAX_RECORD_CHARS = 4_000_000
 _TITLE_LINES = 50

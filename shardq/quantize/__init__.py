@@ -1,0 +1,1 @@
+"""Turning the weights of a model into packed ones."""
