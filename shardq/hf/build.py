@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +12,11 @@ import torch.distributed as dist
 from peft import get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    fully_shard,
-    register_fsdp_forward_method,
-)
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, quantizer, tree
+from shardq.hf import adapters, quantizer, sharding, tree
 from shardq.quantize import convert
 
 Filter = Callable[[nn.Module, str], bool]
@@ -34,6 +26,7 @@ def build(
     config: Any,
     *,
     peft_config: Any = None,
+    replicate_adapter: bool = False,
     mesh: DeviceMesh | None = None,
     dtype: torch.dtype | None = None,
     filter_fn: Filter | None = None,
@@ -65,14 +58,13 @@ def build(
             model = get_peft_model(base, copy.deepcopy(peft_config))
 
     blocks = []
-    for parent, index in _block_places(base):
+    for parent, index in block_places(base):
         wrapper = prepare_block(parent[index]) if prepare_block else None
         if isinstance(wrapper, nn.Module):
             parent[index] = wrapper
         blocks.append(parent[index])
-    if dist.is_initialized():
-        mesh = mesh or default_mesh()
-        _shard(model, blocks, {**(fsdp_options or {}), "mesh": mesh})
+    mesh = (mesh or default_mesh()) if dist.is_initialized() else None
+    sharding.arrange(model, blocks, {**(fsdp_options or {}), "mesh": mesh}, replicate_adapter)
     return model
 
 
@@ -110,7 +102,8 @@ def dense_model(
     return model
 
 
-def _block_places(module: nn.Module, names: Any = ()) -> list[tuple[nn.ModuleList, int]]:
+def block_places(module: nn.Module, names: Any = ()) -> list[tuple[nn.ModuleList, int]]:
+    """Each transformer block, as the list that holds it and its index there."""
     names = transformers_internals.block_class_names(module) or names
     places = []
     for key, child in module.named_children():
@@ -118,35 +111,5 @@ def _block_places(module: nn.Module, names: Any = ()) -> list[tuple[nn.ModuleLis
         if is_block and isinstance(module, nn.ModuleList):
             places.append((module, int(key)))
         else:
-            places += _block_places(child, names)
+            places += block_places(child, names)
     return places
-
-
-def _shard(model: Any, blocks: list[nn.Module], options: dict[str, Any]) -> None:
-    base = tree.base_model(model)
-    if base is not model and getattr(options.get("mp_policy"), "param_dtype", None):
-        # FSDP2 wants one dtype for all that a group trains, and casts it for the forward.
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-
-    def is_untied(module: nn.Module | None) -> bool:
-        return module is not None and all(owners[id(p)] == 1 for p in module.parameters())
-
-    copies = [module for _, module in adapters.trained_copies(base) if is_untied(module)]
-    ends = [m for m in (base.get_input_embeddings(), base.get_output_embeddings()) if is_untied(m)]
-    for module in (*copies, *blocks, *ends, model):
-        if not isinstance(module, FSDPModule):
-            fully_shard(module, **options)
-    # PEFT's generate goes around the root's forward, and so around its all-gather.
-    if base is not model and hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")
-        if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
-            move = partial(_inputs_to, options["mesh"].device_type)
-            base.register_forward_pre_hook(move, with_kwargs=True)
-
-
-def _inputs_to(device: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`generate` sends its inputs to the weights, which are on the host when offloaded."""
-    return args, {k: v.to(device) if torch.is_tensor(v) else v for k, v in kwargs.items()}

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
@@ -25,7 +24,7 @@ from shardq.hf.catalog import Catalog, Entry, saved_format
 from shardq.hf.files import locate, stored_tensors
 from shardq.hf.quantizer import NF4Config, options_of
 from shardq.kernels import ops
-from shardq.parallel import shards
+from shardq.parallel import fsdp, shards
 from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -34,6 +33,7 @@ def from_pretrained(
     source: str | os.PathLike[str],
     *,
     peft_config: Any = None,
+    replicate_adapter: bool = False,
     mesh: DeviceMesh | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
@@ -49,6 +49,8 @@ def from_pretrained(
     Args:
         source: A folder or a hub id, with safetensors weights.
         peft_config: A `LoraConfig`. The result is then a `PeftModel`.
+        replicate_adapter: Keep the adapter in float32 and whole on every rank, outside FSDP2,
+            which makes small steps faster. One rank then runs without FSDP2.
         mesh: What to shard over; by default all ranks. Two dimensions give HSDP.
         dtype: The dtype of the computation and the dense weights; by default the checkpoint's.
         device: Where the model runs; by default the mesh's device, or the current GPU if any.
@@ -88,6 +90,7 @@ def from_pretrained(
         model = build(
             config,
             peft_config=peft_config,
+            replicate_adapter=replicate_adapter,
             mesh=mesh,
             dtype=dtype,
             filter_fn=filter_fn,
@@ -98,8 +101,10 @@ def from_pretrained(
         )
         with suppress(OSError):  # The file is optional.
             tree.base_model(model).generation_config = GenerationConfig.from_pretrained(source)
-    if isinstance((fsdp_options or {}).get("offload_policy"), CPUOffloadPolicy):
+    if fsdp.offloads(fsdp_options or {}):
         device = "cpu"
+    elif mesh is not None:
+        device = device or mesh.device_type
     return load_weights_(model, source, device=device, seed=seed).eval()
 
 
@@ -277,9 +282,13 @@ def _allocate(model: nn.Module, home: torch.device, compute: torch.device) -> No
     for module in model.modules():
         for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
             places[id(tensor)].append((module, name))
-    torch_internals.convert_tensors(
-        model, lambda t: torch.empty_like(t, device=home) if t.is_meta else t
-    )
+
+    def create(tensor: torch.Tensor) -> torch.Tensor:
+        # Nothing would fetch a parameter outside FSDP2 from the host.
+        device = home if isinstance(tensor, DTensor) else compute
+        return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+
+    torch_internals.convert_tensors(model, create)
     for (module, name), *others in places.values():
         for owner, key in others:
             setattr(owner, key, getattr(module, name))

@@ -1,0 +1,81 @@
+"""Which parts of a transformers or PEFT model are sharded, and which stay whole."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from shardq._compat import transformers_internals
+from shardq.hf import adapters, tree
+from shardq.parallel import fsdp, precision
+from shardq.tensor.nf4 import NF4Tensor
+
+
+def arrange(
+    model: Any, blocks: list[nn.Module], options: dict[str, Any], replicate_adapter: bool
+) -> None:
+    """Shard `model` with `fully_shard`'s `options`, if they hold a mesh and there is need."""
+    base = tree.base_model(model)
+    dtype = base.config.dtype
+    compute = fsdp.param_dtype(options) or dtype
+    trained = [p for p in model.parameters() if p.requires_grad and base is not model]
+    exact = _kept_in_float32(base, compute) if fsdp.param_dtype(options) else set()
+    if replicate_adapter:
+        _cast_trained_base_layers(base, set(trained) - _kept_in_float32(base, compute), compute)
+    if replicate_adapter or fsdp.param_dtype(options):
+        # FSDP2 also wants one dtype for all that a group trains.
+        for parameter in trained:
+            parameter.data = parameter.data.float()
+    if options["mesh"] is None or (replicate_adapter and not fsdp.has_work(options, dtype)):
+        if replicate_adapter:
+            fsdp.accept_sync_switch(base)
+        return
+
+    whole = exact
+    copies = [module for _, module in adapters.trained_copies(base)]
+    if replicate_adapter:
+        whole, copies = {*exact, *trained, *fsdp.small_vectors(model, options)}, []
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    units = (*fsdp.untied(model, copies), *blocks, *fsdp.untied(model, ends))
+    fsdp.shard(model, units, options, whole=whole, entrances=[base.base_model])
+    # PEFT's generate goes around the root's forward, and so around its all-gather.
+    if base is not model and hasattr(model, "generate"):
+        register_fsdp_forward_method(model, "generate")
+        if fsdp.offloads(options):
+            move = partial(_inputs_to, options["mesh"].device_type)
+            base.register_forward_pre_hook(move, with_kwargs=True)
+
+
+def _base_modules(base: Any) -> list[tuple[str, nn.Module]]:
+    """The stock model's modules, and the copies of them that PEFT trains."""
+    copies = adapters.trained_copies(base)
+    inside = (found for name, copy in copies for found in tree.base_layers(copy, name))
+    return [*tree.base_layers(base), *inside]
+
+
+def _kept_in_float32(base: Any, compute: torch.dtype) -> set[nn.Parameter]:
+    """What transformers would not round to `compute`. FSDP2 casts all of a group or none."""
+    patterns = [p.replace("*", ".*") for p in transformers_internals.dtype_plan(base, compute)]
+    return {
+        parameter
+        for prefix, module in _base_modules(base)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if not isinstance(parameter, NF4Tensor) and any(re.search(p, name) for p in patterns)
+    }
+
+
+def _cast_trained_base_layers(base: Any, trained: set[nn.Parameter], dtype: torch.dtype) -> None:
+    """LoRA's layers take float32 weights in any model; trained biases and copies do not."""
+    for _, module in _base_modules(base) if dtype != torch.float32 else ():
+        if names := [name for name, p in module.named_parameters(recurse=False) if p in trained]:
+            precision.cast_for_forward(module, names, dtype)
+
+
+def _inputs_to(device: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`generate` sends its inputs to the weights, which are on the host when offloaded."""
+    return args, {k: v.to(device) if torch.is_tensor(v) else v for k, v in kwargs.items()}
