@@ -53,6 +53,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def version_of(tensor: Tensor) -> int:
+    """A count of the tensor's changes in place. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def make_wrapper(
     cls: type[T],
     shape: Sequence[int],
@@ -109,6 +114,15 @@ def unwrap(module: nn.Module) -> Any:
 def plain_name(name: str) -> str:
     """A dotted name without the parts that torch.compile and checkpoint_wrapper add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def transient_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -194,6 +208,12 @@ def reduces_gradients(model: nn.Module) -> bool:
     return next((group.reduce_grads for state in states for group in _fsdp_groups(state)), True)
 
 
+def reshards_after_forward(module: Any) -> bool:
+    """What FSDP2's `set_reshard_after_forward` sets, which has no getter."""
+    groups = _fsdp_groups(module._get_fsdp_state())
+    return any(group.post_forward_mesh_info is not None for group in groups)
+
+
 def gather_on_one_stream(root: Any) -> None:
     """Call it before the first forward, or twice the output head's size stays reserved for good.
 
@@ -206,12 +226,15 @@ def gather_on_one_stream(root: Any) -> None:
 # The compiler
 
 
-def compile_with_checkpoints(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile`, for code that sets and restores a global inside `checkpoint`.
+def compile_block(function: Callable[..., Any], optional: bool) -> Callable[..., Any]:
+    """`torch.compile`. If it is `optional`, a failure to compile is only logged.
 
-    Layers do that when the `kernels` package is installed, and torch would leave them uncompiled.
+    With the `kernels` package installed, layers set and restore a global as they run, and torch
+    would leave a checkpointed block with such a side effect uncompiled.
     """
-    lenient = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    lenient = torch._dynamo.config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True, suppress_errors=optional
+    )
     return lenient(torch.compile(function))
 
 

@@ -19,6 +19,7 @@ import torch
 from shardq.data.corpus import Corpus, cached
 from shardq.data.tokens import Encoded
 
+IGNORED = -100
 _OPEN_ROWS = 128
 _MOST_HELD_OUT = 500
 
@@ -109,13 +110,7 @@ def count_targets(rows: Sequence[Row]) -> int:
 class MicroBatch:
     input_ids: torch.Tensor
     position_ids: torch.Tensor  # They restart with each sample.
-    sources: torch.Tensor  # Flat positions whose next token is a target.
-    targets: torch.Tensor
-    boundaries: torch.Tensor  # Flat offsets of the samples, and the end.
-
-    @property
-    def packed(self) -> bool:
-        return len(self.boundaries) > len(self.input_ids) + 1
+    labels: torch.Tensor  # The token where it is a target, and IGNORED elsewhere.
 
     def to(self, device: torch.device) -> MicroBatch:
         return MicroBatch(*(t.to(device, non_blocking=True) for t in vars(self).values()))
@@ -135,15 +130,7 @@ def collate(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> MicroB
             if packed:
                 positions[index, end:] = np.arange(shape[1] - end)
             start = end
-    where = np.flatnonzero(is_target)
-    boundaries = np.append(np.flatnonzero(positions == 0), ids.size)
-    return MicroBatch(
-        torch.from_numpy(ids),
-        torch.from_numpy(positions),
-        torch.from_numpy(where - 1),
-        torch.from_numpy(ids.ravel()[where]),
-        torch.from_numpy(boundaries).int(),
-    )
+    return MicroBatch(*map(torch.from_numpy, (ids, positions, np.where(is_target, ids, IGNORED))))
 
 
 def micro_batches(

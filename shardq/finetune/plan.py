@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardq.finetune.attention import head_size
-from shardq.finetune.loss import chunk_tokens
+from shardq.finetune.arrangement import DTYPES, adapter_options
 from shardq.finetune.memory import GIB
-from shardq.finetune.model import DTYPES, lora_config
 from shardq.finetune.options import Options
 from shardq.hf.build import build
+from shardq.nn.loss import chunk_tokens
 from shardq.tensor import NF4Tensor
 
 # cuBLAS's workspaces, one for the forward thread and one for the backward thread.
@@ -45,7 +44,7 @@ class Planner:
         self._blocks: list[nn.Module] = []
         self._model = build(
             config,
-            peft_config=lora_config(options, config),
+            **adapter_options(options, config),
             dtype=DTYPES[options.dtype],
             prepare_block=self._blocks.append,
         )
@@ -128,7 +127,7 @@ class Planner:
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         if experts := getattr(config, "num_experts_per_tok", None):
             inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-        attention = heads and 4 * heads * head_size(config)
+        attention = heads and 4 * heads * (getattr(config, "head_dim", None) or hidden // heads)
         if self._options.compile:
             # One fused kernel reads six tensors of the MLP's width and writes five.
             kept = width * (5 * inner + attention + 4 * hidden)

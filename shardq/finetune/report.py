@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from shardq import _world
+from shardq._compat.torch_internals import local_part
 from shardq.finetune import memory
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.model import Model
@@ -40,7 +41,7 @@ def check_tensorboard(options: Options) -> None:
 
 def summarize(model: Model, options: Options, steps: int) -> None:
     parameters = list(model.module.parameters())
-    shards = [parameter.to_local() for parameter in parameters]
+    shards = list(map(local_part, parameters))
     packed = [shard for shard in shards if isinstance(shard, NF4Tensor)]
     packed_bytes = sum(shard.packed.nbytes for shard in packed)
     dense_bytes = sum(shard.nbytes for shard in shards if not isinstance(shard, NF4Tensor))
@@ -61,10 +62,13 @@ def summarize(model: Model, options: Options, steps: int) -> None:
         f"{bits:.2f} bits per NF4 weight; a rank holds {size(packed_bytes)} packed "
         f"and {size(dense_bytes)} dense",
     )
+    fused = "fused" if model.parts.blocks_are_fused else "eager"
+    products = f" with {options.compute} products" if options.compute else ""
     say(
         "compute",
-        f"{options.dtype}, {backend(model.device)} kernels, {model.attention} attention, "
-        f"{'compiled' if options.compile else 'eager'} blocks, activations: {options.activations}",
+        f"{options.dtype}{products}, {backend(model.device)} kernels, {model.attention} attention, "
+        f"{'compiled' if model.parts.compiled else fused} blocks, "
+        f"activations: {options.activations}",
     )
     say(
         "steps",

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from shardq import _world
+from shardq._compat.torch_internals import local_part
 from shardq.data.batches import Row, Rows, count_targets, micro_batches
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options
@@ -37,6 +39,7 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(
             self._parameters, options.lr, weight_decay=options.weight_decay, fused=True
         )
+        self._reduces = True
         self.scaled = options.dtype == "fp16"
         self.loss_scale = _FP16_LOSS_SCALE if self.scaled else 1.0
 
@@ -67,25 +70,34 @@ class Stepper:
         dist.all_reduce(total)
         return total.item() / targets
 
+    def _reduce_gradients(self, reduce: bool) -> None:
+        if reduce != self._reduces:  # The switch visits every module.
+            self.model.module.set_requires_gradient_sync(reduce)
+            self._reduces = reduce
+
     def _gradients(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
         options, device, ranks = self._options, self.model.device, _world.size()
         self.optimizer.zero_grad()
         targets, total = count_targets(rows), torch.zeros((), device=device)
-        width = options.seq_len if options.compile else None
-        for batch in micro_batches(rows, _world.rank(), ranks, options.micro_batch_size, width):
+        width = options.seq_len if self.model.parts.compiled else None
+        batches = list(micro_batches(rows, _world.rank(), ranks, options.micro_batch_size, width))
+        for batch in batches:
             self.poll()
+            # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
+            self._reduce_gradients(batch is batches[-1] or options.cpu_offload)
             loss = self.model.loss(batch.to(device))
-            # FSDP averages gradients over the ranks; the factor turns that into a sum.
+            # Gradients are averaged over the ranks; the factor turns that into a sum.
             (loss * (self.loss_scale * ranks / targets)).backward()
             total += loss.detach()
 
         gradients: list[Any] = [p.grad for p in self._parameters if p.grad is not None]
-        shards = [gradient.to_local() for gradient in gradients]
+        shards = list(map(local_part, gradients))
         if self.loss_scale > 1:
             for shard in shards:
                 shard /= self.loss_scale
-        # One collective for both sums. HSDP's replicas hold the same shards, to be counted once.
-        squares = get_total_norm(shards).to(device).square() * (options.shard_size / ranks)
+        # One collective for both sums. What several ranks hold is counted once.
+        holders = ranks / options.shard_size if isinstance(gradients[0], DTensor) else ranks
+        squares = get_total_norm(shards).to(device).square() / holders
         sums = torch.stack([total / targets, squares])
         dist.all_reduce(sums)
         return sums[0], sums[1].sqrt()

@@ -1,22 +1,25 @@
 """The command's model against stock transformers, in a world of one rank."""
 
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig
 
 from shardq import _world, from_pretrained
 from shardq.data.batches import collate, count_targets
-from shardq.finetune import attention, loss
-from shardq.finetune.model import Model, build_options
+from shardq.finetune.arrangement import build_options
+from shardq.finetune.model import Model
 from shardq.finetune.options import fit_hardware, parse
 from shardq.finetune.step import Stepper, learning_rate
+from shardq.hf import attention
+from shardq.hf import loss as model_loss
+from shardq.nn import loss
+from shardq.nn.attention import packed_attention
+from shardq.parallel import shards
 from tests.finetune import tiny
 
 KINDS = {
@@ -46,10 +49,8 @@ def load(folder, device, *flags):
     generator = torch.Generator().manual_seed(1)
     for name, parameter in module.named_parameters():
         if "lora_B" in name:
-            parameter.detach().to_local().copy_(
-                0.05 * torch.randn(parameter.shape, generator=generator)
-            )
-    return Model(module, keywords["prepare_block"], options, device), options
+            shards.local(parameter).copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+    return Model(module, options, device), options
 
 
 def make_rows(*lengths):
@@ -58,7 +59,7 @@ def make_rows(*lengths):
 
 
 def gradients(model):
-    parts = [p.grad.to_local().flatten() for p in model.module.parameters() if p.requires_grad]
+    parts = [shards.local(p.grad).flatten() for p in model.module.parameters() if p.requires_grad]
     model.module.zero_grad()
     return torch.cat(parts).cpu()
 
@@ -76,7 +77,8 @@ def one_by_one(model, rows):
         ids = torch.tensor(ids[None], device=model.device)
         labels = ids.where(torch.tensor(targets, device=model.device), -100)
         summed = (
-            model.module(input_ids=ids, labels=labels, use_cache=False).loss * targets[1:].sum()
+            model.module(input_ids=ids, labels=labels, use_cache=False, skip_logits=False).loss
+            * targets[1:].sum()
         )
         summed.backward()
         total += summed.item()
@@ -100,7 +102,7 @@ def test_packed_chunked_loss_is_the_models_own(tmp_path, device, monkeypatch, ki
 
 
 def test_unknown_logit_rule_falls_back_to_the_models_logits(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(loss.LogitRule, "of", lambda config: loss.LogitRule())
+    monkeypatch.setattr(model_loss, "rule_of", lambda config: loss.LogitRule())
     model, _ = load(tiny.make_model(tmp_path, "cohere"), device)
     assert not model.chunked
     assert_same(ours(model, ROWS), one_by_one(model, ROWS))
@@ -125,7 +127,7 @@ def test_offloading_frees_the_blocks_inputs(llama, device):
     def alive(*flags):
         model, _ = load(llama, device, *flags)
         storages = []
-        model.module.get_base_model().model.layers[1].register_forward_pre_hook(
+        model.module.get_base_model().model.layers[0].register_forward_pre_hook(
             lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
         )
         total = model.loss(collate(ROWS).to(device))
@@ -133,7 +135,7 @@ def test_offloading_frees_the_blocks_inputs(llama, device):
         total.backward()
         return kept
 
-    assert alive()
+    assert alive("--activations", "recompute")
     assert not alive("--activations", "offload")
 
 
@@ -174,37 +176,6 @@ def test_maskless_attention_matches_masked(tmp_path, device, kind, flags):
         assert_same(ours(maskless, rows, (3, 32)), ours(masked, rows), tolerance=0.06)
 
 
-def plain_varlen(query, key, value, starts, _, longest, __, *, scale, window_size):
-    assert query.shape == key.shape and starts.diff().max() <= longest
-    sample = torch.bucketize(torch.arange(len(query)), starts, right=True)
-    back = torch.arange(len(query))[:, None] - torch.arange(len(query))
-    reach = window_size[0] if window_size[0] >= 0 else len(query)
-    mask = (sample[:, None] == sample) & (back >= -window_size[1]) & (back <= reach)
-    heads_first = (x.transpose(0, 1) for x in (query, key, value))
-    return (
-        F.scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1).contiguous()
-    )
-
-
-@pytest.mark.parametrize("kind", attention.MASKLESS_MODELS)
-def test_listed_models_need_no_mask(kind, monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    window = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    config = AutoConfig.for_model(kind, **tiny.SIZES, **window, **experts)
-    model, batch = AutoModelForCausalLM.from_config(config).eval(), collate(make_rows([12, 9]))
-    inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
-    expected = model(**inputs).logits
-    assert attention.suits_config(config)
-    model.set_attn_implementation(attention.PACKED)
-    torch.testing.assert_close(model(**inputs, cu_seq_lens_q=batch.boundaries).logits, expected)
-
-
-@pytest.mark.parametrize("kind", ["phimoe", "qwen2_moe", "doge"])
-def test_models_that_rely_on_their_mask_keep_it(kind):
-    assert not attention.suits_config(AutoConfig.for_model(kind))
-
-
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe"])
 def test_experts_and_routers_get_no_adapter(kind, tmp_path, device):
     sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
@@ -212,39 +183,6 @@ def test_experts_and_routers_get_no_adapter(kind, tmp_path, device):
     trained = [n for n, p in load(folder, device)[0].module.named_parameters() if p.requires_grad]
     assert sum("self_attn" in name for name in trained) == 16
     assert not [name for name in trained if ".experts." in name or "gate." in name]
-
-
-@pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("lengths", [[[2, 5], [7]], [[7], [7]]])
-def test_maskless_attention_lays_out_flash_attentions_inputs(monkeypatch, window, lengths):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    batch = collate(make_rows(*lengths))
-    query, key, value = torch.randn(2, 4, 7, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 8)
-    layer = SimpleNamespace(num_key_value_groups=2)
-    actual, _ = attention.packed_attention(
-        layer, query, key, value, None, 0.3, window, batch.boundaries if batch.packed else None
-    )
-    back = torch.arange(7)[:, None] - torch.arange(7)
-    mask = (back >= 0) & (back <= batch.position_ids[:, None, :, None]) & (back < (window or 7))
-    expected = F.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
-    torch.testing.assert_close(actual, expected.transpose(1, 2))
-
-
-def test_loss_never_holds_all_logits():
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            self.elements = max(self.elements, result.numel())
-            return result
-
-    hidden, weight = torch.randn(5000, 8, requires_grad=True), torch.randn(300, 8)
-    with Largest() as largest:
-        loss.summed_loss(
-            hidden, weight, None, torch.randint(300, (5000,)), loss.LogitRule()
-        ).backward()
-    assert largest.elements == 1024 * 300
 
 
 @pytest.mark.parametrize("micro", ["1", "2"])
@@ -256,7 +194,9 @@ def test_step_is_clipped_adamw_on_the_token_mean(llama, device, micro):
     assert stepper.train(ROWS, 1e-3) == pytest.approx(
         (total / count_targets(ROWS), mean.norm().item()), 1e-4
     )
-    moments = [state["exp_avg"].to_local().flatten() for state in stepper.optimizer.state.values()]
+    moments = [
+        shards.local(state["exp_avg"]).flatten() for state in stepper.optimizer.state.values()
+    ]
     torch.testing.assert_close(
         torch.cat(moments).cpu(), 0.1 * 0.01 * mean / mean.norm(), atol=1e-8, rtol=1e-3
     )
@@ -283,3 +223,21 @@ def test_generation_is_the_same_with_weights_on_the_host(llama, device):
     reply = resident.generate([5, 6, 7], 6, end_token=1)
     assert len(reply) == 6
     assert offloaded.generate([5, 6, 7], 6, end_token=1) == reply
+
+
+def test_flash_attention_gets_a_batch_of_one(llama, device):
+    """transformers' flash path sees restarting positions only at batch size 1."""
+
+    def like_flash(module, query, key, value, mask, position_ids, scaling, **_):
+        starts = F.pad((position_ids.flatten() == 0).int(), (0, 1), value=1).nonzero().flatten()
+        heads = (x.transpose(1, 2) for x in (query, key, value))
+        return packed_attention(*heads, starts if len(query) == 1 else None, scale=scaling), None
+
+    expected = ours(load(llama, device)[0], ROWS)
+    AttentionInterface.register("like_flash", like_flash)
+    model, _ = load(llama, device, "--attention", "sdpa")
+    model.module.config._attn_implementation_internal = "like_flash"
+    assert model._leaks()
+    model.attention = "flash_attention_2"
+    assert not model._leaks()
+    assert_same(ours(model, ROWS), expected)

@@ -1,0 +1,21 @@
+"""Triton twins of `kernels/step/reference.py`, for 16-bit tensors on sm_80 and later."""
+
+from shardq.kernels.triton.step.gate import gate_backward, gate_forward
+from shardq.kernels.triton.step.heads import heads_backward, heads_forward
+from shardq.kernels.triton.step.int8_product import int8_product
+from shardq.kernels.triton.step.int8_rounding import decode_to_int8, measure_weight, round_to_int8
+from shardq.kernels.triton.step.merge import decode_merged
+from shardq.kernels.triton.step.softmax import log_softmax_at
+
+__all__ = [
+    "decode_merged",
+    "decode_to_int8",
+    "gate_backward",
+    "gate_forward",
+    "heads_backward",
+    "heads_forward",
+    "int8_product",
+    "log_softmax_at",
+    "measure_weight",
+    "round_to_int8",
+]

@@ -1,0 +1,176 @@
+"""Frozen NF4 layers with LoRA adapters, several of which share one input and one product.
+
+[Note: merged adapters] A product needs its weight decoded anyway, so the decoding kernel adds
+`scale * up @ down` to it, in float32, before the one rounding to 16 bits. The adapter then costs
+forward nothing, and backward only the thin products for its own gradients. In INT8 the rounding
+would swamp the adapter, so there its term is added in 16 bits as the product is stored.
+
+[Note: saving before computing] `checkpoint` stops recomputing once the last tensor is saved, but a
+Function saves only when its forward returns. So forward returns an empty tensor, which is filled
+afterwards, and a block's last product is never recomputed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardq._compat import torch_internals
+from shardq.format import ceil_div
+from shardq.kernels.step import kernels_for
+from shardq.nn import int8
+from shardq.nn.precision import autocast_off
+from shardq.tensor.nf4 import NF4Tensor
+
+# Tensor cores take ranks in steps of this.
+_RANK_STEP = 16
+
+
+class Projection(NamedTuple):
+    """`input @ (weight + scale * up @ down).T + bias`, for a plain NF4 matrix."""
+
+    weight: NF4Tensor
+    bias: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    scale: float = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return self.weight._rows.shape[0]
+
+
+def project(
+    input: Tensor, projections: Sequence[Projection], peaks: int8.WeightPeaks | None = None
+) -> Tensor:
+    """The projections' outputs side by side, in the input's dtype or autocast's.
+
+    With `peaks`, the frozen products run in INT8 where the shapes allow.
+    """
+    kind = input.device.type
+    if torch.is_autocast_enabled(kind):
+        with autocast_off(kind):
+            return project(input.to(torch.get_autocast_dtype(kind)), projections, peaks)
+    if any(p.weight._format.columns != input.shape[-1] for p in projections):
+        shapes = [tuple(p.weight.shape) for p in projections]
+        raise ValueError(f"An input of shape {tuple(input.shape)} does not fit weights {shapes}.")
+    weights = [p.weight for p in projections]
+    call = _Call(projections, peaks if peaks is not None and int8.fits(weights) else None)
+    factors = [factor for p in call.adapted for factor in (p.down, p.up)]
+    bias = None
+    if any(p.bias is not None for p in projections):
+        parts = [input.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
+        bias = torch.cat(parts).to(input.dtype)
+    output = _apply(call, input, bias, *factors)
+    with torch.no_grad():  # See [Note: saving before computing].
+        call.forward(_matrix(input), bias, _matrix(output))
+    return output
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+class _Call:
+    """The arithmetic of one call.
+
+    It holds the weights itself. As saved tensors, a trainer's activation offloading would copy
+    them; and FSDP2 refills the same objects before backward.
+    """
+
+    def __init__(self, projections: Sequence[Projection], peaks: int8.WeightPeaks | None) -> None:
+        self.projections, self.peaks = projections, peaks
+        self.adapted: list[Any] = []
+        self.places: list[tuple[slice, slice]] = []  # Of each adapter: its outputs and its ranks.
+        self.outputs = rank = 0
+        for p in projections:
+            first, self.outputs = self.outputs, self.outputs + p.outputs
+            if p.down is not None:
+                self.adapted.append(p)
+                self.places.append((slice(first, self.outputs), slice(rank, rank + len(p.down))))
+                rank += len(p.down)
+        self.rank = ceil_div(rank, _RANK_STEP) * _RANK_STEP
+
+    def merged_weight(self, like: Tensor) -> Tensor:
+        """See [Note: merged adapters]."""
+        weight = like.new_empty(self.outputs, self.projections[0].weight._format.columns)
+        decode = kernels_for(like).decode_merged
+        parts = weight.split_with_sizes([p.outputs for p in self.projections])
+        for p, part in zip(self.projections, parts, strict=True):
+            decode(p.weight._rows, p.weight._format, p.down, p.up, p.scale, part)
+        return weight
+
+    def joined_factors(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """One adapter that stands for all: downs stacked, scaled ups on a block diagonal."""
+        if len(self.projections) == 1 and len((p := self.adapted[0]).down) == self.rank:
+            return p.down.to(like.dtype), torch.mul(p.up, p.scale, out=like.new_empty(p.up.shape))
+        columns = self.adapted[0].down.shape[1]
+        both = like.new_zeros(self.rank * (columns + self.outputs))
+        down = both[: self.rank * columns].view(self.rank, columns)
+        up = both[self.rank * columns :].view(self.outputs, self.rank)
+        for p, (outputs, ranks) in zip(self.adapted, self.places, strict=True):
+            down[ranks] = p.down
+            torch.mul(p.up, p.scale, out=up[outputs, ranks])
+        return down, up
+
+    def forward(self, input: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        if self.peaks is not None:
+            thin = None
+            if self.adapted:
+                down, up = self.joined_factors(input)
+                thin = input @ down.T, up
+            int8.product(input, [p.weight for p in self.projections], self.peaks, False, thin, out)
+            if bias is not None:
+                out += bias
+        elif bias is None:
+            torch.mm(input, self.merged_weight(input).T, out=out)
+        else:
+            torch.addmm(bias, input, self.merged_weight(input).T, out=out)
+
+    def backward(self, grad: Tensor, input: Any, needs_input: bool) -> list[Tensor | None]:
+        """The gradients of the input, then of each factor."""
+        factor_grads: list[Tensor] = []
+        thin = grad_input = None
+        if self.adapted:
+            down, up = self.joined_factors(grad)
+            # Each pair of products reads one tensor twice running, which the cache may still hold.
+            narrow_input = input @ down.T
+            narrow_grad, grad_up = grad @ up, grad.T @ narrow_input
+            grad_down = (narrow_grad.T @ input).to(self.adapted[0].down.dtype)
+            for p, (outputs, ranks) in zip(self.adapted, self.places, strict=True):
+                own = torch.mul(grad_up[outputs, ranks], p.scale, out=torch.empty_like(p.up))
+                factor_grads += grad_down[ranks], own
+            thin = narrow_grad, down.T
+        if needs_input and self.peaks is not None:
+            weights = [p.weight for p in self.projections]
+            grad_input = grad.new_empty(len(grad), weights[0]._format.columns)
+            int8.product(grad, weights, self.peaks, True, thin, grad_input)
+        elif needs_input:
+            grad_input = grad @ self.merged_weight(grad)
+        return [grad_input, *factor_grads]
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, input: Tensor, bias: Any, *factors: Tensor) -> Tensor:
+        # The factors are saved only so that autograd notices if they change before backward.
+        ctx.save_for_backward(*((input, *factors) if factors else ()))
+        ctx.call, ctx.shape = call, input.shape
+        return input.new_empty(*input.shape[:-1], call.outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needs, grad = ctx.saved_tensors, ctx.needs_input_grad, _matrix(grad)
+        with autocast_off(grad.device.type):
+            input = _matrix(saved[0]) if saved else None
+            grad_input, *factor_grads = ctx.call.backward(grad, input, needs[1])
+        grad_input = grad_input.view(ctx.shape) if needs[1] else None
+        return None, grad_input, grad.sum(0) if needs[2] else None, *factor_grads
+
+
+_apply = torch_internals.direct_apply(_Project)

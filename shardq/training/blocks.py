@@ -1,0 +1,99 @@
+"""How each block of a stack runs in training: kept, recomputed or offloaded, and maybe compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardq._compat import torch_internals
+from shardq.training.budget import Budget
+from shardq.training.gathers import Gathers
+from shardq.training.offload import Offloader
+
+Activations = Literal["auto", "keep", "recompute", "offload"]
+
+
+@dataclass(frozen=True)
+class BlockSettings:
+    activations: Activations = "recompute"
+    compile: bool = False
+    # Whether a block that fails to compile runs as it is, with torch's warning.
+    compile_is_optional: bool = False
+    # Whether an argument is state that a block updates, such as a cache. It cannot run twice then.
+    is_state: Callable[[Any], bool] = lambda argument: False
+
+
+def _plain(block: Any, *args: Any, **kwargs: Any) -> Any:
+    if block._shardq_forward is not None:
+        return block._shardq_forward(*args, **kwargs)
+    return type(block).forward(block, *args, **kwargs)
+
+
+def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
+
+
+def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+    return block._shardq_runner.run(block, *args, **kwargs)
+
+
+class BlockRunner:
+    """Takes over the blocks' `forward`, so it works inside FSDP2's hooks and renames nothing."""
+
+    def __init__(self, blocks: Sequence[Any], settings: BlockSettings, gathers: Gathers) -> None:
+        self.blocks, self.settings, self.gathers = list(blocks), settings, gathers
+        self.budget = Budget(len(blocks), gathers) if settings.activations == "auto" else None
+        self.kept = len(blocks) if settings.activations == "keep" else 0
+        self._offloader = Offloader()
+        self._plain, self._recomputed = _plain, _recomputed
+        if settings.compile:
+            # The block is an argument of these functions, so all blocks share their code.
+            self._plain, self._recomputed = (
+                torch_internals.compile_block(function, settings.compile_is_optional)
+                for function in (_plain, _recomputed)
+            )
+        for index, block in enumerate(blocks):
+            if not hasattr(block, "_shardq_runner"):
+                block._shardq_forward = vars(block).get("forward")
+                block.forward = MethodType(_forward, block)
+            block._shardq_runner, block._shardq_index = self, index
+
+    def run(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            not torch.is_grad_enabled()
+            or not (args and isinstance(args[0], Tensor))
+            or any(map(self.settings.is_state, (*args, *kwargs.values())))
+        ):
+            return _plain(block, *args, **kwargs)
+        if torch.compiler.is_compiling():  # The caller compiles the model, so nothing is measured.
+            return (_plain if self.settings.activations == "keep" else _recomputed)(
+                block, *args, **kwargs
+            )
+        hidden, *rest = args
+        if self.settings.compile and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # Or this block would be compiled apart.
+        if block._shardq_index == 0 and self.budget is not None:
+            self.kept = self.budget.begin(hidden)
+        output = self._run(block, hidden, *rest, **kwargs)
+        if self.budget is not None and block is self.blocks[-1]:
+            self.budget.end_with_backward(output)
+        return output
+
+    def _run(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The last blocks keep their activations, since backward frees those first.
+        if block._shardq_index >= len(self.blocks) - self.kept:  # type: ignore[operator]
+            return self._plain(block, hidden, *args, **kwargs)
+        if self.budget is not None:
+            run, watch = partial(self._plain, block, **kwargs), self.budget.watch_recomputing
+            return checkpoint(run, hidden, *args, use_reentrant=False, context_fn=watch)
+        offload = self.settings.activations == "offload"
+        with self._offloader.saving(hidden) if offload else nullcontext():
+            return self._recomputed(block, hidden, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""Deciding how many blocks keep their activations and gathered weights.
+
+Nothing is predicted from the architecture. A pass, from a forward to the end of its backward, that
+is larger than any before it recomputes every block and is measured: its peak, and what one block
+saves. Later passes that are no larger spend the memory that is free beyond that peak.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardq import _world
+from shardq._compat import torch_internals
+from shardq.training.gathers import Gathers
+
+# Left free, for fragmentation and for what varies between batches of one shape.
+_SPARE_SHARE, _LEAST_SPARE = 0.1, 1 << 30
+
+
+class GpuGauge:
+    """Bytes of one GPU's memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def allocated(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def usable(self) -> float:
+        free, total = torch.cuda.mem_get_info(self.device)
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _world.gpu_is_shared() else 1
+        cap = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        limit = min(torch.cuda.memory_reserved(self.device) + free / sharers, cap)
+        return limit - max(_SPARE_SHARE * limit, _LEAST_SPARE)
+
+
+def gauge_for(device: torch.device) -> GpuGauge | None:
+    """The host has no limit that could be read reliably, so there everything is recomputed."""
+    return GpuGauge(device) if device.type == "cuda" else None
+
+
+@dataclass
+class _Pass:
+    tokens: int
+    length: int
+    start: int  # Bytes allocated when it began, and the peak until then.
+    earlier_peak: int
+    working: int = 0  # The most that it needed on top of `start`.
+    block: int = 0  # What one block saves for backward.
+
+
+class _Weighing:
+    """Notes how much a recomputation leaves allocated."""
+
+    def __init__(self, gauge: GpuGauge, measured: _Pass) -> None:
+        self._gauge, self._measured = gauge, measured
+
+    def __enter__(self) -> None:
+        self._before = self._gauge.allocated()
+
+    def __exit__(self, *_: Any) -> None:
+        self._measured.block = max(self._measured.block, self._gauge.allocated() - self._before)
+
+
+class Budget:
+    def __init__(self, blocks: int, gathers: Gathers) -> None:
+        self._blocks, self._gathers = blocks, gathers
+        self._measured: list[_Pass] = []
+        self._measuring: _Pass | None = None
+        self._gauge: Any = None
+        self._open = False
+
+    def begin(self, hidden: Tensor) -> int:
+        """The number of blocks that keep their activations in this forward. A collective."""
+        self._gauge = gauge = gauge_for(hidden.device)
+        if gauge is None or self._open:  # An earlier forward of this pass has had the memory.
+            return 0
+        self._open = True
+        tokens, length = hidden.shape[:-1].numel(), hidden.shape[-2]
+        known = [m for m in self._measured if m.tokens >= tokens and m.length >= length]
+        kept = held = 0
+        if known:
+            like = min(known, key=lambda measured: measured.tokens)
+            room = gauge.usable() - gauge.allocated() + self._gathers.held_over_bytes - like.working
+            block = max(like.block * tokens / like.tokens, 1)
+            kept = min(max(int(room / block), 0), self._blocks)
+            held = max(int((room - kept * block) / max(self._gathers.block_bytes, 1)), 0)
+        kept, held = self._gathers.agree([kept, held], hidden.device)
+        self._gathers.hold(held)
+        if not known:
+            self._measuring = _Pass(tokens, length, gauge.allocated(), gauge.peak())
+        return kept
+
+    def watch_recomputing(self) -> tuple[Any, Any]:
+        """A `context_fn` for `checkpoint`."""
+        measuring = self._measuring
+        return nullcontext(), _Weighing(self._gauge, measuring) if measuring else nullcontext()
+
+    def end_with_backward(self, output: Any) -> None:
+        """`output` is the last block's."""
+        hidden = output if isinstance(output, Tensor) else output[0]
+        if self._open and hidden.requires_grad:
+            hidden.register_hook(lambda _: torch_internals.after_backward(self._end))
+
+    def _end(self) -> None:
+        ended, self._measuring, self._open = self._measuring, None, False
+        self._gathers.release()
+        if ended is None or not ended.block:
+            return
+        peak = self._gauge.peak()
+        ended.working = peak - ended.start
+        if peak == ended.earlier_peak:
+            # The peak counter is the user's and is never reset, so it gives only an upper bound.
+            # So does a smaller pass, grown as attention's scores would.
+            for other in self._measured:
+                growth = max(ended.tokens / other.tokens, 1) * max(ended.length / other.length, 1)
+                ended.working = min(ended.working, int(other.working * growth))
+        self._measured.append(ended)

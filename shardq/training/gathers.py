@@ -1,0 +1,94 @@
+"""When FSDP2 gathers a stack's weights, and how long it holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from shardq._compat import torch_internals
+from shardq.tensor.nf4 import NF4Tensor
+
+
+def gather_into_shared_memory(model: nn.Module) -> None:
+    """Let gathers reuse the computation's memory, unless a second stream hides offloaded shards."""
+    shards = [p for p in model.parameters() if isinstance(p, DTensor)]
+    root = next((m for m in model.modules() if isinstance(m, FSDPModule)), None)
+    if root is not None and all(p.device.type == p.device_mesh.device_type for p in shards):
+        torch_internals.gather_on_one_stream(root)
+
+
+def _gathered_bytes(parameter: DTensor) -> int:
+    shard = torch_internals.local_part(parameter)
+    if isinstance(shard, NF4Tensor):
+        return parameter.numel() // parameter.shape[-1] * shard.row_format.row_bytes
+    # Until it is reduced, a trained weight also has a whole gradient, in float32.
+    return parameter.numel() * (parameter.element_size() + 4 * parameter.requires_grad)
+
+
+class Gathers:
+    """For blocks that may be sharded later, as trainers do: call `prepare` before each forward."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self._model, self._blocks = model, blocks
+        self._mesh: Any = None
+        self._releasing: list[Any] = []  # The blocks that free their weights after forward.
+        self._held: list[Any] = []
+        self._held_over = 0  # Blocks whose weights the last backward left gathered.
+        self.block_bytes = 0
+
+    def prepare(self) -> None:
+        """Once the blocks are sharded, have each gathered while the one before it runs."""
+        if self._mesh is not None or not isinstance(self._blocks[0], FSDPModule):
+            return
+        blocks: list[Any] = [block for block in self._blocks if isinstance(block, FSDPModule)]
+        shards = [[p for p in block.parameters() if isinstance(p, DTensor)] for block in blocks]
+        if not any(shards):
+            return
+        self._mesh = next(p.device_mesh for own in shards for p in own)
+        self.block_bytes = max(sum(map(_gathered_bytes, own)) for own in shards)
+        self._releasing = list(filter(torch_internals.reshards_after_forward, blocks))
+        for before, after in pairwise(blocks):
+            before.set_modules_to_forward_prefetch([after])
+        # Left alone, backward would also gather the head and the embeddings, and use neither.
+        root = next(m for m in self._model.modules() if isinstance(m, FSDPModule))
+        if root is not blocks[0]:
+            root.set_modules_to_backward_prefetch([blocks[-1]])
+        blocks[0].set_modules_to_backward_prefetch([blocks[0]])
+
+    @property
+    def held_over_bytes(self) -> int:
+        return self._held_over * self.block_bytes
+
+    def agree(self, numbers: list[int], device: torch.device) -> list[int]:
+        """The least of each number over the ranks that gather together."""
+        if self._mesh is None:
+            return numbers
+        least = torch.tensor(numbers, device=device)
+        for group in self._mesh.get_all_groups():
+            dist.all_reduce(least, dist.ReduceOp.MIN, group)
+        return least.tolist()
+
+    def hold(self, count: int) -> None:
+        """Keep the last `count` blocks' weights until backward, and on if more passes follow."""
+        self._held = self._releasing[::-1][:count]
+        for block in self._releasing[::-1][count : self._held_over]:
+            block.reshard()
+        step_goes_on = bool(self._held) and not torch_internals.reduces_gradients(self._held[0])
+        self._held_over = len(self._held) * step_goes_on
+        for block in self._held:
+            block.set_reshard_after_forward(False, recurse=False)
+            block.set_reshard_after_backward(not step_goes_on, recurse=False)
+
+    def release(self) -> None:
+        """Back to the usual rules, so that evaluation and generation hold nothing."""
+        for block in self._held:
+            block.set_reshard_after_forward(True, recurse=False)
+            block.set_reshard_after_backward(True, recurse=False)
+        self._held = []

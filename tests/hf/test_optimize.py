@@ -1,0 +1,333 @@
+"""`optimize_` against the same model left as it is."""
+
+import copy
+import inspect
+import warnings
+
+import pytest
+import torch
+from peft import get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import shardq
+from shardq.hf import attention, fused, loss
+from shardq.hf.optimize import optimized_parts
+from shardq.nn import lora
+from shardq.training import budget
+from tests.checks import relative_error
+from tests.hf import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:shardq leaves attention")
+
+WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def build(device, kind="llama", adapter=None, dtype=torch.float32, **config):
+    torch.manual_seed(0)
+    sizes = {**tiny.FAMILIES["llama"], "initializer_range": 0.1, **config}
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), dtype=dtype)
+    for parameter in base.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model = get_peft_model(shardq.quantize_(base.to(device)), tiny.lora(**adapter or {}))
+    return tiny.perturb_(model).train()
+
+
+def pair(device, *args, settings=None, **kwargs):
+    ours, stock = (build(device, *args, **kwargs) for _ in range(2))
+    return shardq.optimize_(ours, **{"activations": "recompute", **(settings or {})}), stock
+
+
+def batch(device, kind="whole"):
+    ids = tiny.TOKENS.clone()
+    inputs = {"input_ids": ids, "labels": ids.clone()}
+    padding = {"right": [9, 10, 11], "left": [0, 1], "gap": [4]}.get(kind.split()[0])
+    if padding:
+        inputs["attention_mask"] = torch.ones_like(ids)
+        inputs["attention_mask"][1, padding] = 0
+        if "scored" not in kind:
+            inputs["labels"][1, [*padding, (padding[-1] + 1) % 12]] = -100
+    if kind == "packed":
+        inputs["position_ids"] = torch.tensor([[*range(7), *range(5)], [0, 1, *range(10)]])
+    return {"use_cache": False, **{name: value.to(device) for name, value in inputs.items()}}
+
+
+def run(model, inputs):
+    torch.manual_seed(5)
+    output = model(**inputs)
+    output.loss.backward()
+    grads = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+    model.zero_grad()
+    return output, grads
+
+
+def assert_alike(ours, stock, inputs, bound=1e-4):
+    (output, grads), (expected, expected_grads) = run(ours, inputs), run(stock, inputs)
+    assert output.loss.item() == pytest.approx(expected.loss.item(), rel=bound)
+    assert relative_error(grads, expected_grads) < bound
+    return output, expected
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The number of layers in each fused product that runs forward."""
+    sizes, forward = [], lora._Call.forward
+
+    def counted(call, *args):
+        sizes.append(len(call.projections))
+        forward(call, *args)
+
+    monkeypatch.setattr(lora._Call, "forward", counted)
+    return sizes
+
+
+BATCHES = ["whole", "packed", "right", "left", "gap", "right scored", "left scored"]
+FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite")
+
+
+@pytest.mark.parametrize("kind", attention.MASKLESS_MODELS)
+def test_listed_families_with_padding_and_packing(device, kind):
+    ours, stock = pair(device, kind, {"target_modules": "all-linear"}, **WINDOW, **EXPERTS)
+    assert ours.config._attn_implementation == attention.PACKED
+    assert optimized_parts(ours).blocks_are_fused == (kind in FUSED)
+    for name in BATCHES:
+        assert assert_alike(ours, stock, batch(device, name))[0].logits is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("cohere", {"logit_scale": 0.25}),  # It turns other pairs of values.
+        ("helium", {}),  # Llama's attention, around another rotation.
+        ("phi", {}),  # Its head has a bias.
+        ("gpt_neox", {}),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}),
+        ("recurrent_gemma", {"lru_width": 64, "num_hidden_layers": 3}),
+    ],
+)
+def test_other_families(device, kind, config):
+    ours, stock = pair(device, kind, **config)
+    for name in ("whole", "right"):
+        assert assert_alike(ours, stock, batch(device, name))[0].logits is None
+
+
+@pytest.mark.parametrize("kind", ["phimoe", "qwen2_moe", "doge"])
+def test_models_that_rely_on_their_mask_keep_it(kind):
+    assert not attention.suits_config(AutoConfig.for_model(kind))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, kind, dtype):
+    ours, stock = pair(device, kind, dtype=dtype, head_dim=32)
+    exact = copy.deepcopy(stock).float()
+    for name in ("whole", "packed", "right"):
+        grads = [run(model, batch(device, name))[1] for model in (ours, stock, exact)]
+        assert relative_error(grads[0], grads[2]) < 1.3 * relative_error(grads[1], grads[2])
+
+
+@pytest.mark.parametrize("activations", ["keep", "recompute", "offload", "auto"])
+def test_dropout_is_replayed(device, activations):
+    settings = {"activations": activations}
+    ours, stock = pair(
+        device, "llama", {"lora_dropout": 0.1}, settings=settings, attention_dropout=0.1
+    )
+    for name in ("whole", "packed", "right"):
+        assert_alike(ours, stock, batch(device, name))
+
+
+@pytest.mark.parametrize(
+    ("adapter", "expected"),
+    [
+        ({}, [3, 1, 2, 1]),
+        ({"target_modules": ["q_proj", "up_proj"], "use_rslora": True}, [3, 1, 2, 1]),
+        (
+            {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {"v_proj": 1}, "bias": "all"},
+            [3, 1, 2, 1],
+        ),
+        ({"modules_to_save": ["lm_head", "input_layernorm", "q_norm"]}, [1, 1, 1, 1, 2, 1]),
+        ({"use_dora": True}, []),
+        ({"lora_bias": True}, []),
+    ],
+)
+def test_adapters(device, products, adapter, expected):
+    settings = {"activations": "keep"}
+    ours, stock = pair(device, "qwen3", adapter, settings=settings, attention_bias=True)
+    optimized = run(ours, batch(device))
+    assert optimized[0].logits is None
+    assert products[-len(expected) :] == expected if expected else not products
+    assert_alike(ours, stock, batch(device))
+    assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+def test_adapters_switched_added_and_merged_afterwards(device):
+    ours, stock = pair(device)
+    ids = tiny.TOKENS.to(device)
+
+    def assert_same_logits():
+        torch.testing.assert_close(ours(ids).logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
+
+    with ours.disable_adapter(), stock.disable_adapter():
+        assert_same_logits()
+    for model in (ours, stock):
+        torch.manual_seed(3)
+        model.add_adapter("other", tiny.lora(init_lora_weights=False))
+    for active in (["other"], ["default", "other"]):
+        for model in (ours, stock):
+            model.base_model.set_adapter(active)
+        assert_alike(ours, stock, batch(device))
+    with pytest.warns(UserWarning, match="requantizes"):
+        ours.merge_adapter(), stock.merge_adapter()
+    assert_same_logits()
+
+
+def test_before_the_adapter_with_a_trained_tied_head_and_stock_checkpointing(
+    device, saved, products
+):
+    def load():
+        options = {"quantization_config": shardq.NF4Config(), "device_map": {"": device}}
+        return AutoModelForCausalLM.from_pretrained(saved("qwen2"), **options)
+
+    models = []
+    for base in (shardq.optimize_(load()), load()):
+        torch.manual_seed(0)
+        models.append(tiny.perturb_(get_peft_model(base, tiny.lora())).train())
+        base.lm_head.requires_grad_()
+        base.gradient_checkpointing_enable()
+    assert assert_alike(*models, batch(device, "right"))[0].logits is None
+    assert products.count(3) == 6  # Two blocks: the loss's probe, forward, and one recomputation.
+    assert inspect.signature(models[0].get_base_model().forward) == inspect.signature(base.forward)
+
+
+def test_what_trainers_pass_and_read(device):
+    ours, stock = pair(device, "mixtral", num_local_experts=3, router_aux_loss_coef=0.5)
+    inputs = batch(device, "right")
+    output, expected = assert_alike(ours, stock, inputs | {"output_router_logits": True})
+    assert output.aux_loss.item() == pytest.approx(expected.aux_loss.item()) and output.aux_loss > 0
+    assert_alike(ours, stock, inputs | {"num_items_in_batch": torch.tensor(77)})
+    assert_alike(ours, stock, inputs | {"shift_labels": inputs["labels"].roll(-2, 1).clamp(max=9)})
+    assert ours(**inputs, return_dict=False)[0] == ours(**inputs).loss
+    nothing = inputs | {"labels": torch.full_like(inputs["labels"], -100), "num_items_in_batch": 3}
+    assert run(ours, nothing)[0].loss == 0 and not run(ours, nothing)[1].any()
+
+    ids = inputs["input_ids"]
+    with torch.no_grad():  # Evaluation may want the logits beside the loss.
+        torch.testing.assert_close(ours(ids, labels=ids).logits, stock(ids).logits)
+    options = {"input_ids": ids, "attention_mask": ids > 3, "max_new_tokens": 4}
+    assert torch.equal(ours.eval().generate(**options), stock.eval().generate(**options))
+    with pytest.raises(ValueError, match="labels holds 126, but the model has 101 tokens"):
+        ours(ids, labels=ids.where(ids != 26, 126))
+
+
+@pytest.mark.parametrize("cause", ["rule", "head", "function"])
+def test_a_loss_that_cannot_be_chunked_says_so_once(device, monkeypatch, cause):
+    if cause == "rule":  # A cap this high changes small logits by far less than 1%.
+        monkeypatch.setattr(loss, "rule_of", lambda _: loss.LogitRule())
+    adapter = {"target_modules": ["q_proj", "lm_head"]} if cause == "head" else {}
+    models = pair(
+        device, "gemma2", adapter, final_logit_softcapping=300.0, tie_word_embeddings=False
+    )
+    for model in models if cause == "function" else ():
+        model.get_base_model().loss_function = lambda logits, *_, **__: logits.square().mean()
+    with pytest.warns(UserWarning, match="with whole logits") as caught:
+        for _ in range(2):
+            assert assert_alike(*models, batch(device))[0].logits is not None
+    assert len(caught) == 1
+
+
+def test_hooks_run_and_other_models_and_copies_are_their_own(device):
+    ours, stock = pair(device)
+    assert not any("forward" in vars(module) for module in stock.modules())
+    twin = copy.deepcopy(ours)
+    for model in (ours, stock):
+        layer = model.get_base_model().model.layers[0].self_attn.k_proj
+        layer.register_forward_hook(lambda _, __, output: 2 * output)
+    assert_alike(ours, stock, batch(device))
+    assert_alike(twin, build(device), batch(device))
+
+
+def test_attention_with_a_feature_we_do_not_know_is_not_fused(device, monkeypatch):
+    monkeypatch.setattr(fused, "_ATTENTION_NAMES", fused._ATTENTION_NAMES - {"scaling"})
+    assert not optimized_parts(shardq.optimize_(build(device))).blocks_are_fused
+
+
+@pytest.mark.parametrize("adapter", [{}, {"use_dora": True}])
+def test_int8_is_close_in_training_and_absent_in_evaluation(device, adapter):
+    ours, stock = pair(device, "llama", adapter, settings={"compute": "int8"}, head_dim=32)
+    assert 1e-3 < relative_error(*(run(model, batch(device))[1] for model in (ours, stock))) < 0.1
+    ids = tiny.TOKENS.to(device)
+    with torch.no_grad():
+        reference_pass = ours(ids).logits
+    torch.testing.assert_close(reference_pass, ours(ids).logits)
+    tiny.assert_same_logits(ours, stock, device)
+
+    # Scales measured on the old weights would overflow.
+    ours.train(), stock.train()
+    state = {k: v.dequantize() * 3 for k, v in stock.state_dict().items() if "v_proj.base" in k}
+    for model in (ours, stock):
+        model.load_state_dict(state, strict=False)
+    assert relative_error(*(run(model, batch(device))[1] for model in (ours, stock))) < 0.1
+
+
+class FakeGauge:
+    """A recomputed pass peaks at 1000 bytes, and recomputing a block leaves 100 allocated."""
+
+    def __init__(self):
+        self.room, self.peaks, self.readings = 0, iter([0]), 0
+
+    def allocated(self):
+        return 100 * (inspect.stack(0)[1].function == "__exit__")
+
+    def peak(self):
+        return next(self.peaks, 1000)
+
+    def usable(self):
+        return self.room
+
+
+def test_auto_keeps_what_fits_and_measures_larger_batches_first(device, monkeypatch, products):
+    gauge = FakeGauge()
+    monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
+    ours, stock = pair(device, settings={"activations": "auto"}, num_hidden_layers=4)
+
+    def recomputed(room, length=8):
+        gauge.room, ids = room, tiny.TOKENS[:, :length].to(device)
+        products.clear()
+        assert_alike(ours, stock, {"input_ids": ids, "labels": ids})
+        return products.count(3) - 4
+
+    optimized_parts(ours).loss.serves = True  # Its probe would be counted.
+    assert [recomputed(room) for room in (9000, 900, 1099, 1250, 9000)] == [4, 4, 4, 2, 0]
+    assert recomputed(1150, length=4) == 1
+    assert [recomputed(9000, length=12) for _ in range(2)] == [4, 0]
+    # The memory goes to the first of several forwards.
+    products.clear()
+    sum(ours(**batch(device)).loss for _ in range(2)).backward()
+    assert products.count(3) == 12
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"activations": "all"}, "activations is 'all'; use one of 'auto'"),
+        ({"compile": "yes"}, "compile is 'yes'"),
+        ({"compute": "fp8"}, "compute is 'fp8'"),
+        ({"compute": "int8"}, "Quantize it first"),
+    ],
+)
+def test_bad_settings_change_nothing(saved, settings, message):
+    model = AutoModelForCausalLM.from_pretrained(saved())
+    with pytest.raises(ValueError, match=message):
+        shardq.optimize_(model, **settings)
+    assert not any("forward" in vars(module) for module in model.modules())
+    with pytest.raises(TypeError, match="not a Linear"):
+        shardq.optimize_(model.lm_head)
+
+
+def test_attention_that_stays_is_named_once(device):
+    model = build(device, "phi")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shardq.optimize_(shardq.optimize_(model), activations="keep")
+    assert ["phi model to transformers" in str(w.message) for w in caught] == [True]

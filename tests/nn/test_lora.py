@@ -1,0 +1,105 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+from shardq import to_nf4
+from shardq.nn import lora
+from shardq.nn.lora import Projection, project
+from tests.checks import relative_error, saved_for_backward
+
+
+def make(device, columns, parts):
+    """`parts` are (outputs, rank, whether there is a bias); rank 0 is no adapter."""
+
+    def draw(*shape):
+        return (0.1 * torch.randn(shape, device=device)).requires_grad_()
+
+    return [
+        Projection(
+            to_nf4(draw(outputs, columns)),
+            draw(outputs) if bias else None,
+            *((draw(rank, columns), draw(outputs, rank), 0.3 + index) if rank else ()),
+        )
+        for index, (outputs, rank, bias) in enumerate(parts)
+    ]
+
+
+def by_definition(input, projections):
+    input = input.float()
+    outputs = [
+        F.linear(input, p.weight.dequantize(), p.bias)
+        + (0 if p.down is None else input @ p.down.T @ p.up.T * p.scale)
+        for p in projections
+    ]
+    return torch.cat(outputs, -1)
+
+
+def errors(input, projections, peaks=None):
+    """The relative error of the output, then of each gradient."""
+    trained = [input, *(t for p in projections for t in p[1:4] if t is not None)]
+    outputs = project(input, projections, peaks), by_definition(input, projections)
+    upstream = torch.randn_like(outputs[0])
+    results = [(out, *torch.autograd.grad(out, trained, upstream.to(out))) for out in outputs]
+    return [relative_error(*pair) for pair in zip(*results, strict=True)]
+
+
+PARTS = st.tuples(st.integers(2, 70), st.sampled_from([0, 1, 16, 20]), st.booleans())
+
+
+@given(columns=st.integers(2, 130), parts=st.lists(PARTS, min_size=1, max_size=3))
+def test_any_shapes_give_the_definition(device, columns, parts):
+    input = torch.randn(2, 5, columns, device=device, requires_grad=True)
+    # Odd shapes stay in the input's dtype when INT8 is asked for.
+    assert max(errors(input, make(device, columns, parts), {} if columns % 64 else None)) < 1e-4
+
+
+@pytest.mark.parametrize(("int8", "bound"), [(False, 0.01), (True, 0.02)])
+@pytest.mark.parametrize(
+    "parts", [[(128, 16, False)], [(192, 4, True), (64, 0, False), (64, 8, True)]]
+)
+def test_16_and_8_bits_are_close(device, parts, int8, bound):
+    input = torch.randn(3, 50, 320, device=device)
+    input[..., 7] *= 30  # An outlier, as real activations have.
+    peaks = {} if int8 else None
+    assert max(errors(input.bfloat16().requires_grad_(), make(device, 320, parts), peaks)) < bound
+    assert not int8 or len(peaks) == 2
+
+
+def test_int8_leaves_a_small_adapter_its_precision(device):
+    (p,), input = make(device, 128, [(128, 16, False)]), torch.randn(9, 128, device=device)
+    update = project(input, [p._replace(scale=1e-3)], {}) - project(
+        input, [Projection(p.weight)], {}
+    )
+    assert relative_error(update, 1e-3 * input @ p.down.T @ p.up.T) < 0.01
+
+
+def test_autocast_chooses_the_dtype(device):
+    projections, input = make(device, 64, [(8, 2, True)]), torch.randn(4, 64, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        output = project(input, projections)
+        output.sum().backward()
+    assert output.dtype == torch.bfloat16 and projections[0].down.grad.dtype == torch.float32
+    assert relative_error(output, by_definition(input, projections)) < 0.01
+
+
+def test_no_weight_is_saved_and_the_last_product_is_not_recomputed(device, monkeypatch):
+    projections = make(device, 64, [(64, 2, False)])
+    input = torch.randn(4, 64, device=device, requires_grad=True)
+    _, saved = saved_for_backward(lambda: project(input, projections))
+    assert [tuple(t.shape) for t in saved] == [(4, 64), (2, 64), (64, 2)]
+    calls, forward = [], lora._Call.forward
+    monkeypatch.setattr(lora._Call, "forward", lambda *args: calls.append(forward(*args)))
+
+    def twice(x):
+        return project(project(x, projections), projections)
+
+    checkpoint(twice, input, use_reentrant=False).sum().backward()
+    assert len(calls) == 3
+
+
+def test_a_wrong_width_is_refused(device):
+    with pytest.raises(ValueError, match=r"\(4, 60\) does not fit"):
+        project(torch.ones(4, 60, device=device), make(device, 64, [(8, 2, False)]))

@@ -1,0 +1,145 @@
+"""The training step's Triton kernels against their references; interpreted without a GPU."""
+
+import pytest
+import torch
+
+from shardq import to_nf4
+from shardq.kernels import step
+from shardq.kernels.step import reference
+from tests.checks import relative_error
+
+fast = pytest.importorskip("shardq.kernels.triton.step")
+
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def assert_close(actual, expected):
+    assert actual.dtype == expected.dtype and actual.shape == expected.shape
+    assert relative_error(actual, expected) < max(torch.finfo(actual.dtype).eps, 1e-5)
+
+
+def assert_same_codes(actual, expected):
+    """Sums in another order may tip a value that lies between two codes."""
+    difference = (actual.int() - expected.int()).abs()
+    assert difference.max() <= 1 and difference.float().mean() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "options"),
+    [
+        ((64, 512), 16, {}),
+        ((37, 301), 5, {"block_size": 16, "scaler_block_size": 4}),
+        ((40, 96), 40, {"double_quant": False}),
+        ((33, 70), 0, {}),
+    ],
+)
+def test_decode_merged(device, dtype, shape, rank, options):
+    weight = to_nf4(torch.randn(shape, device=device), **options)
+    down, up = (0.3 * torch.randn(s, device=device) for s in ((rank, shape[1]), (shape[0], rank)))
+    factors = (down, up) if rank else (None, None)
+    for scale in (0.5, -0.25):
+        outs = torch.full((2, shape[0] + 2, shape[1]), 7.0, dtype=dtype, device=device)
+        for kernels, out in zip((fast, reference), outs, strict=True):
+            kernels.decode_merged(weight.packed, weight.row_format, *factors, scale, out[1:-1])
+        assert_close(outs[0, 1:-1], outs[1, 1:-1])
+        assert (outs[0, [0, -1]] == 7).all()
+        assert rank or torch.equal(*outs)
+
+
+@pytest.mark.parametrize("columns", [64, 576, 4096, 33024])
+def test_round_to_int8(device, dtype, columns):
+    matrix = torch.randn(4, columns, dtype=dtype, device=device)
+    matrix[1], matrix[2, -3] = 0, 200
+    (codes, peaks), expected = fast.round_to_int8(matrix), reference.round_to_int8(matrix)
+    assert_same_codes(codes, expected[0])
+    torch.testing.assert_close(peaks, expected[1], rtol=1e-5, atol=0)
+    matrix[0, -1], matrix[3, 0] = torch.nan, torch.inf
+    assert fast.round_to_int8(matrix)[1].isfinite().tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(64, 64), (192, 320)])
+def test_decode_to_int8(device, dtype, shape, transposed):
+    weight, results = to_nf4(torch.randn(shape, device=device)), []
+    lines, length = shape[::-1] if transposed else shape
+    for kernels in (fast, reference):
+        peaks = torch.zeros(lines, device=device)
+        out = torch.zeros(lines, length + 128, dtype=torch.int8, device=device)
+        arguments = (weight.packed, weight.row_format, dtype, transposed, peaks)
+        kernels.measure_weight(*arguments)
+        kernels.decode_to_int8(*arguments, out[:, 64:-64])
+        results.append((out, peaks))
+    assert_same_codes(results[0][0], results[1][0])
+    assert_close(results[0][1], results[1][1])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "rank"),
+    [(1, 64, 64, 0), (130, 192, 320, 48), (2200, 256, 64, 16)],
+)
+def test_int8_product(device, dtype, tokens, outputs, inputs, rank):
+    operands = [
+        part
+        for count in (tokens, outputs)
+        for part in reference.round_to_int8(torch.randn(count, inputs, device=device))
+    ]
+    thin = tuple(torch.randn(n, rank, dtype=dtype, device=device) for n in (tokens, outputs))
+    outs = torch.full((2, tokens, outputs), torch.nan, dtype=dtype, device=device)
+    for kernels, out in zip((fast, reference), outs, strict=True):
+        kernels.int8_product(*operands, thin if rank else None, out)
+    assert_close(*outs)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("width", [7, 2500])
+def test_gate(device, dtype, width, activation):
+    joined = 3 * torch.randn(2, 3, 2 * width, dtype=dtype, device=device)
+    grad = torch.randn(3, 2, width, dtype=dtype, device=device).transpose(0, 1)
+    assert_close(*(k.gate_forward(joined, activation) for k in (fast, reference)))
+    assert_close(*(k.gate_backward(joined, grad, activation) for k in (fast, reference)))
+
+
+@pytest.mark.parametrize(
+    ("counts", "size", "batches", "offset"),
+    [((16, 8), 128, 1, None), ((9, 3), 24, 2, 0.0), ((10, 10), 16, 2, 1.0)],
+)
+def test_heads(device, dtype, counts, size, batches, offset):
+    def draw(*shape):
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    joined, angles = draw(2, 3, (counts[0] + 2 * counts[1]) * size), draw(2, batches, 3, size)
+    norms = None if offset is None else reference.HeadNorms(draw(size), draw(size), 1e-2, offset)
+    ours, expected = (k.heads_forward(joined, *angles, counts, norms) for k in (fast, reference))
+    for pair in zip(ours, expected, strict=True):
+        assert_close(*pair)
+    grads = tuple(draw(2, count, 3, size).transpose(1, 2) for count in (*counts, counts[1]))
+    assert_close(*(k.heads_backward(grads, *angles, joined, norms) for k in (fast, reference)))
+
+
+@pytest.mark.parametrize(("words", "scale", "cap"), [(101, 1.0, None), (9000, 0.5, 3.0)])
+def test_log_softmax_at(device, dtype, words, scale, cap):
+    logits = 4 * torch.randn(5, words, dtype=dtype, device=device)
+    targets = torch.tensor([0, words - 1, 7, 7, 50], device=device)
+    for differentiate in (False, True):
+        copies = logits.clone(), logits.clone()
+        ours = fast.log_softmax_at(copies[0], targets, scale, cap, differentiate)
+        assert_close(ours, reference.log_softmax_at(copies[1], targets, scale, cap, differentiate))
+        assert_close(*copies)
+        assert torch.equal(copies[0], logits) != differentiate
+    assert fast.log_softmax_at(logits, targets + 1, scale, cap, False)[1].isnan()
+
+
+def test_a_kernel_that_fails_to_build_gives_way_with_one_warning(device, dtype, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(step, "has_triton", lambda *_: True)
+    monkeypatch.setattr(fast, "gate_forward", broken)
+    kernels = step._kernels.__wrapped__(device, dtype)
+    joined = torch.randn(3, 8, dtype=dtype, device=device)
+    with pytest.warns(UserWarning, match="gate_forward failed .*PassManager") as caught:
+        results = [kernels.gate_forward(joined, "silu") for _ in range(2)]
+    assert len(caught) == 1
+    assert all(torch.equal(result, reference.gate_forward(joined, "silu")) for result in results)
