@@ -62,7 +62,7 @@ def test_round_to_int8(device, dtype, columns):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(64, 64), (192, 320)])
 def test_decode_to_int8(device, dtype, shape, transposed):
-    weight, results = to_nf4(torch.randn(shape, device=device)), []
+    weight, results = to_nf4(torch.randn(shape, device=device), 16 if shape[0] == 64 else 64), []
     lines, length = shape[::-1] if transposed else shape
     for kernels in (fast, reference):
         peaks = torch.zeros(lines, device=device)

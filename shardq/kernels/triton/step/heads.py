@@ -59,7 +59,8 @@ def heads_kernel(
     before = tl.where(is_query, 0, tl.where(turns, QUERIES, QUERIES + KEYS))
     head = tl.where(is_query, part, (part - query_parts) % key_parts) * HEADS
     head += tl.arange(0, HEADS)[:, None]
-    column = tl.arange(0, HALF)[None, :]
+    # With every head spelled out, all loads get one layout and need no shared memory.
+    column = tl.broadcast_to(tl.arange(0, HALF)[None, :], (HEADS, HALF))
     inside = column < SIZE // 2
     live = inside & (head < count)
     in_joined = (token * (QUERIES + 2 * KEYS) + before + head) * SIZE + column

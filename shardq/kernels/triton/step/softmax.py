@@ -18,7 +18,7 @@ _TILE = 8192
 @triton.jit
 def _scores(pointer, live, SCALE: tl.constexpr, CAP: tl.constexpr):
     scores = tl.load(pointer, live, 0.0).to(tl.float32) * SCALE
-    if CAP:
+    if CAP > 0:
         scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh
     return scores
 
@@ -54,7 +54,7 @@ def softmax_kernel(
             live = first + index < WORDS
             scores = _scores(start + first + index, live, SCALE, CAP)
             slope = tl.where(first + index == target, 1.0, 0.0) - tl.exp(scores - peak - log_total)
-            if CAP:
+            if CAP > 0:
                 slope *= 1 - scores * scores * (1 / CAP**2)
             tl.store(start + first + index, slope, live)
 

@@ -3,7 +3,24 @@
 import triton
 import triton.language as tl
 
-from shardq.kernels.triton.ptx import lane_table, look_up
+from shardq.kernels.triton.ptx import lane_table, load_word, look_up
+
+
+@triton.jit
+def _scale(start, block, LAYOUT: tl.constexpr):
+    group_blocks: tl.constexpr = LAYOUT[2]
+    if group_blocks:
+        byte = load_word(start + LAYOUT[3] + block // 4) >> (block % 4 * 8).to(tl.int32) & 255
+        base = load_word(start + LAYOUT[4] + block // group_blocks) >> (byte & 3) * 8 & 255
+        bits = tl.where(byte == 0, 0, ((byte & 128) << 24) + (base << 23) + ((byte & 124) << 18))
+    else:
+        bits = load_word(start + LAYOUT[3] + block)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _decode_byte(table, byte, scale):
+    return tl.join(look_up(table, byte) * scale, look_up(table, byte >> 4) * scale)
 
 
 @triton.jit
@@ -16,33 +33,32 @@ def decode_tile(
     ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
 ):
-    """The float32 weights, as (HEIGHT * WIDTH / 8, 8) in reading order; zero past the edges.
+    """The float32 weights in reading order, as (HEIGHT * WIDTH / SPAN, SPAN).
 
-    LAYOUT holds the values of `layout_constants`.
+    A thread decodes SPAN neighbours: a whole run of 32, or 8, which suits a direct store. Past the
+    weight's edges the values mean nothing. LAYOUT holds the values of `layout_constants`.
     """
-    columns: tl.constexpr = LAYOUT[0]
     block_size: tl.constexpr = LAYOUT[1]
-    group_blocks: tl.constexpr = LAYOUT[2]
-    # A piece is 8 neighbouring weights: one byte from each of a run's four words.
-    index = tl.arange(0, HEIGHT * WIDTH // 8)[:, None].to(tl.uint32)
-    row = first_row.to(tl.uint32) + index // (WIDTH // 8)
-    piece = first_column.to(tl.uint32) // 8 + index % (WIDTH // 8)
-    block = piece // (block_size // 8)
-    live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (piece * 8 < columns))
-    start = packed.to(tl.pointer_type(tl.int32)) + row * LAYOUT[5]
-
-    if group_blocks:
-        word = tl.load(start + LAYOUT[3] + block // 4, live, 0)
-        byte = word >> (block % 4 * 8).to(tl.int32) & 255
-        base = tl.load(start + LAYOUT[4] + block // group_blocks, live, 0) >> (byte & 3) * 8 & 255
-        bits = tl.where(byte == 0, 0, ((byte & 128) << 24) + (base << 23) + ((byte & 124) << 18))
+    last_block: tl.constexpr = (LAYOUT[0] - 1) // block_size
+    index = tl.arange(0, HEIGHT * WIDTH // SPAN)[:, None].to(tl.uint32)
+    row = first_row.to(tl.uint32) + index // (WIDTH // SPAN)
+    column = first_column.to(tl.uint32) + index % (WIDTH // SPAN) * SPAN
+    run, block = column // 32, column // block_size
+    if ROWS % HEIGHT:
+        row = tl.minimum(row, ROWS - 1)
+    if LAYOUT[0] % WIDTH:
+        run, block = tl.minimum(run, (LAYOUT[0] - 1) // 32), tl.minimum(block, last_block)
+    start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * LAYOUT[5]
+    words = tl.load(start + run * 4 + tl.arange(0, 4)[None, :])
+    table, scale = lane_table(values), _scale(start, block, LAYOUT)
+    # Byte n of a run's four words makes its columns 8n to 8n + 7.
+    if SPAN == 8:
+        weights = _decode_byte(table, words >> (column % 32).to(tl.int32), scale)
     else:
-        bits = tl.load(start + LAYOUT[3] + block, live, 0)
-    scale = bits.to(tl.float32, bitcast=True)
-
-    words = tl.load(start + piece // 4 * 4 + tl.arange(0, 4)[None, :], live, 0)
-    pairs = words >> (piece % 4 * 8).to(tl.int32)
-    table = lane_table(values)
-    even, odd = look_up(table, pairs) * scale, look_up(table, pairs >> 4) * scale
-    return tl.reshape(tl.join(even, odd), (HEIGHT * WIDTH // 8, 8))
+        later = _scale(start, tl.minimum(block + 1, last_block), LAYOUT) if block_size == 16 else scale
+        even = tl.join(_decode_byte(table, words, scale), _decode_byte(table, words >> 16, later))
+        odd = tl.join(_decode_byte(table, words >> 8, scale), _decode_byte(table, words >> 24, later))
+        weights = tl.permute(tl.join(even, odd), (0, 3, 4, 1, 2))
+    return tl.reshape(weights, (HEIGHT * WIDTH // SPAN, SPAN))
