@@ -58,7 +58,7 @@ def build(tile, rows, columns):
 
 def compile_one(case):
     try:
-        build(*case).compile(DTYPE)
+        build(*case).compile()
     except Exception as error:  # noqa: BLE001  (one bad setting must not end the sweep)
         print(case, repr(error)[:200])
 

@@ -28,7 +28,9 @@ class LoRALayer(nn.Module):
 on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-mesh = dist.init_device_mesh("cuda" if on_gpu else "cpu", (int(os.environ["WORLD_SIZE"]),))
+# Left to itself, torch picks NCCL wherever there is a GPU, even for a mesh of CPUs.
+dist.init_process_group("nccl" if on_gpu else "gloo")
+mesh = dist.init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
 
 torch.manual_seed(0)
 model = quantize_(nn.Sequential(*(LoRALayer(250) for _ in range(4))))

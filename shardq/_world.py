@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
+import socket
+import struct
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+# Gives every rank's text, in rank order, before there is a process group: `exchange(topic, text)`.
+Exchange = Callable[[str, str], list[str]]
+
+_POSING_HOST = "shardq-rank-"
+_SIOCGIFADDR = 0x8915  # Linux's request for the IPv4 address of an interface
 
 
 def rank() -> int:
@@ -26,8 +36,8 @@ def size() -> int:
 
 
 def gpu_is_shared() -> bool:
-    """Whether this node runs more ranks than it has GPUs."""
-    return 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """Whether `join` found two ranks on one GPU."""
+    return os.environ.get("NCCL_HOSTID", "").startswith(_POSING_HOST)
 
 
 def _fresh_store(timeout: timedelta | None) -> dist.Store:
@@ -53,6 +63,70 @@ def _fresh_store(timeout: timedelta | None) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
+def _own_address_towards(host: str) -> str:
+    """The address that packets to `host` leave from; empty for loopback, or without a route."""
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)  # A datagram socket sends nothing for this.
+                address = probe.getsockname()[0]
+                return "" if ipaddress.ip_address(address).is_loopback else address
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
+    import fcntl  # Windows lacks it.
+
+    wanted = ipaddress.ip_address(address).packed
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # It has no IPv4 address.
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                if reply[20:24] == wanted:
+                    return name
+    with suppress(OSError):
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            if line.startswith(f"{wanted.hex()} "):
+                return line.split()[-1]
+    return None
+
+
+def _make_gloo_reachable(exchange: Exchange) -> None:
+    """gloo listens on the address of the host's name, which Debian and Ubuntu make 127.0.1.1.
+
+    Such a host is given the interface that leads to the other nodes instead.
+    """
+    address = _own_address_towards(os.environ["MASTER_ADDR"])
+    elsewhere = next(filter(None, exchange("address", address)), None)
+    problem, host = "", socket.gethostname()
+    if elsewhere and not os.environ.get("GLOO_SOCKET_IFNAME") and not _own_address_towards(host):
+        # The first node may find itself on loopback, so it asks for the way to another one.
+        address = address or _own_address_towards(elsewhere)
+        if interface := address and _interface_with(address):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+        else:
+            problem = (
+                f"Other nodes cannot reach {host} at the address of its name. Set "
+                f"GLOO_SOCKET_IFNAME there to the network interface that leads to {elsewhere}."
+            )
+    if problem := next(filter(None, exchange("problem", problem)), ""):
+        raise OSError(problem)
+
+
+def _let_ranks_share_gpus(exchange: Exchange, device: torch.device, one_node: bool) -> None:
+    """NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+
+    Counting GPUs would not tell: a launcher may show each rank only its own.
+    """
+    card = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    cards = exchange("card", card)
+    if len(set(cards)) < len(cards):
+        os.environ["NCCL_HOSTID"] = _POSING_HOST + os.environ["RANK"]
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if one_node:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
 def join(timeout: timedelta | None = None) -> torch.device:
     """Start the default process group and return this rank's device.
 
@@ -64,14 +138,19 @@ def join(timeout: timedelta | None = None) -> torch.device:
         backend = "cpu:gloo,cuda:nccl"
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if gpu_is_shared():
-            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"shardq-rank-{os.environ['RANK']}"
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
-            if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     store = _fresh_store(timeout) if "RANK" in os.environ else dist.HashStore()
     me, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+    def exchange(topic: str, text: str) -> list[str]:
+        store.set(f"{topic}/{me}", text)
+        return [text.decode() for text in store.multi_get([f"{topic}/{r}" for r in range(ranks)])]
+
+    if ranks > 1:
+        one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+        if not one_node and sys.platform == "linux":
+            _make_gloo_reachable(exchange)
+        if device.type == "cuda":
+            _let_ranks_share_gpus(exchange, device, one_node)
     dist.init_process_group(backend, timeout=timeout, store=store, rank=me, world_size=ranks)
     return device
 

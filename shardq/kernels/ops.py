@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import warnings
 from types import ModuleType
 
 import torch
@@ -29,14 +30,30 @@ _MOST_FUSED_FEATURES = 1 << 19
 
 
 @functools.cache
+def _triton_kernels() -> ModuleType | None:
+    try:
+        kernels = importlib.import_module("shardq.kernels.triton")
+        kernels.check_toolchain()
+    except Exception as error:  # noqa: BLE001  (a failed build can raise almost anything)
+        warnings.warn(
+            f"Triton cannot run here ({error!r:.300}), so NF4 weights use plain torch, which is "
+            "several times slower. Triton needs a C compiler and Python's headers: install gcc "
+            "and python3-dev, or set CC. SHARDQ_KERNELS=torch chooses plain torch silently.",
+            stacklevel=1,
+        )
+        return None
+    return kernels
+
+
+@functools.cache
 def _kernels(device: torch.device) -> ModuleType:
     if (
         device.type == "cuda"
         and os.environ.get("SHARDQ_KERNELS") != "torch"
         and importlib.util.find_spec("triton") is not None
         and torch.cuda.get_device_capability(device) >= (7, 5)
+        and (kernels := _triton_kernels())
     ):
-        kernels = importlib.import_module("shardq.kernels.triton")
         kernels.device_tables(device)
         return kernels
     return reference

@@ -90,6 +90,13 @@ def _join_columns(pieces: Sequence[NF4Tensor], width: int, dtype: torch.dtype) -
     return NF4Tensor(packed.view(*leading, fmt.row_bytes), fmt, dtype, first._form)
 
 
+def _adds_nothing(piece: Tensor, to: Tensor, dim: int) -> bool:
+    """Whether `piece` is dense and fits beside `to` with a length of 0, like DTensor's padding."""
+    shape = list(to.shape)
+    shape[dim] = 0
+    return not isinstance(piece, NF4Tensor) and list(piece.shape) == shape
+
+
 def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """Packed where that is exact, dense otherwise."""
     first = next(t for t in tensors if isinstance(t, NF4Tensor))
@@ -98,7 +105,7 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     for piece in tensors:
         dtype = torch.promote_types(dtype, piece.dtype)
     packed = [t for t in pieces if isinstance(t, NF4Tensor) and t._form == first._form != "flat"]
-    if len(packed) == sum(isinstance(t, NF4Tensor) or t.numel() > 0 for t in pieces):
+    if packed and len(packed) == sum(not _adds_nothing(t, first, dim) for t in pieces):
         along, fmt = stored_dim(first, dim), first.row_format
         if along is not None and all(t.row_format.same_layout(fmt) for t in packed):
             return with_rows(first, torch.cat([own_rows(t) for t in packed], along), dtype)
@@ -116,6 +123,8 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @handles(OPERATORS, aten.stack.default)
 def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if any(t.shape != tensors[0].shape for t in tensors):
+        raise RuntimeError(f"Cannot stack unequal shapes {[tuple(t.shape) for t in tensors]}.")
     count = tensors[0].dim() + 1
     if dim % count == count - 1 or any(
         isinstance(t, NF4Tensor) and t._form != "plain" for t in tensors

@@ -84,7 +84,10 @@ def _quantize_into(target: NF4Tensor, dense: Tensor) -> None:
 
 
 @handles(OPERATORS, aten.copy_.default)
-def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(func: Any, target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
+        # torch unwraps a Python number before it calls a subclass.
+        source = torch.empty((), dtype=target.dtype, device=target.device).copy_(source)  # type: ignore[arg-type]
     if not isinstance(target, NF4Tensor):
         assert isinstance(source, NF4Tensor)
         dtype = target.dtype if target.dtype in ops.DTYPES else source.dtype

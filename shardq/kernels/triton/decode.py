@@ -1,6 +1,16 @@
 """Decoding codes to 16-bit weights in registers, for the fused matmuls.
 
 Weights stay in pairs, one pair to a 32-bit word, from the lookup to the tensor core.
+
+[Note: lookup by byte shuffle] `prmt(a, b, selector)` picks any four of the eight bytes in `a` and
+`b`, so one instruction makes four lookups in a table of eight bytes. The NF4 table has sixteen
+values of two bytes. It is kept as four such tables, in the eight words called `planes`:
+
+    planes 0, 1: low bytes of values 0-7      planes 4, 5: high bytes of values 0-7
+    planes 2, 3: low bytes of values 8-15     planes 6, 7: high bytes of values 8-15
+
+A code's low three bits index all four tables, and its top bit then chooses between the columns.
+Read a selector from right to left: its last hex digit names the result's lowest byte.
 """
 
 import triton
@@ -11,31 +21,50 @@ from shardq.kernels.triton.ptx import choose, multiply_pairs, pair_of, prmt
 
 @triton.jit
 def scale_pair(byte, bases, DTYPE: tl.constexpr):
-    """A sign-extended scale byte and its group word, to the scale in both halves of a word."""
+    """A block's scale as DTYPE, in both halves of a word.
+
+    `byte` is its scale byte, sign-extended to 32 bits. From the top, that holds a sign, 2 bits to
+    add to an exponent, 3 bits of mantissa, and 2 bits that name one of the four exponents in the
+    group word `bases`. See docs/format.md.
+    """
+    # Assemble a bfloat16. The mask keeps the sign (bit 15) and the 5 middle bits (8 to 4). The
+    # shuffle takes the named byte of `bases`, with zeros above it; bit 7 starts the exponent.
     bits = (byte << 2 & 0x81F0) + (prmt(bases, 0, byte & 3 | 0x4440) << 7)
-    # These are bfloat16 bits. The minimum makes byte 0 decode to zero.
+    # Byte 0 means a scale of zero. Any other byte, shifted up, exceeds all 16-bit values.
     bits = tl.minimum(bits.to(tl.uint32), (byte << 16).to(tl.uint32)).to(tl.int32)
     if DTYPE == tl.bfloat16:
-        return bits * 0x10001
+        return bits * 0x10001  # copies the low half to the high half
     else:
         return pair_of((bits << 16).to(tl.float32, bitcast=True), DTYPE)
 
 
 @triton.jit
 def _decode_four(index, upper, planes, scale, DTYPE: tl.constexpr):
-    """`index` has the low 3 bits of four codes; `upper` has byte 255 for each code above 7."""
+    """Four codes to two pairs of scaled weights; see [Note: lookup by byte shuffle].
+
+    The four lowest nibbles of `index` hold each code's low 3 bits. Each byte of `upper` is 255
+    where its code is above 7, and 0 otherwise.
+    """
     low = choose(upper, prmt(planes[2], planes[3], index), prmt(planes[0], planes[1], index))
     high = choose(upper, prmt(planes[6], planes[7], index), prmt(planes[4], planes[5], index))
+    # Put each value's low and high byte side by side: values 0 and 1, then values 2 and 3.
     first = multiply_pairs(prmt(low, high, 0x5140), scale, DTYPE)
     return first, multiply_pairs(prmt(low, high, 0x7362), scale, DTYPE)
 
 
 @triton.jit
 def decode_words(words, planes, scale, later_scale, DTYPE: tl.constexpr):
-    """Each word's 8 weights, in three new dimensions of 2. Bytes 2 and 3 take `later_scale`."""
+    """Each word's 8 weights in the order of its nibbles, as three new dimensions of 2.
+
+    The last four take `later_scale`. It differs from `scale` only for blocks of 16, where a word
+    holds codes of two blocks.
+    """
+    # A selector digit above 7 spreads the top bit of the byte that it names over a whole byte.
+    # That bit is the top bit of an odd code in `words`, and of an even code in `shifted`.
     index, shifted = words & 0x77777777, words * 16
     upper, later_upper = prmt(shifted, words, 0xD9C8), prmt(shifted, words, 0xFBEA)
     pair0, pair1 = _decode_four(index, upper, planes, scale, DTYPE)
     pair2, pair3 = _decode_four(index >> 16, later_upper, planes, later_scale, DTYPE)
+    # `join` adds a last dimension, so this nesting gives the order 0, 1, 2, 3.
     pairs = tl.join(tl.join(pair0, pair2), tl.join(pair1, pair3))
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)

@@ -102,11 +102,17 @@ class Kernel:
         self.options = options | {"enable_fp_fusion": False}
         self.launch: Launch = self._launch_through_triton
 
-    def compile(self, *dtypes: torch.dtype) -> None:
-        """Compile without launching, for tensors of these dtypes."""
+    def compile(self, *dtypes: torch.dtype, load: bool = False) -> None:
+        """Compile without launching, for tensors of these dtypes.
+
+        With `load`, also put the kernel on the card, which raises if it needs more than is there.
+        """
         if not INTERPRETED:
             with torch.cuda.device(self.device):
-                self.function.warmup(*dtypes, 2, grid=(1,), **self.constants, **self.options)
+                settings = self.constants | self.options
+                compiled = self.function.warmup(*dtypes, 2, grid=(1,), **settings)
+                if load:
+                    _ = compiled.run  # Triton loads a kernel when its launcher is first asked for.
 
     def _launch_through_triton(self, grid: Grid, tensors: tuple[Tensor, ...], count: int) -> None:
         _pointers(tensors)

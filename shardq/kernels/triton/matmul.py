@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 import triton
@@ -20,6 +22,7 @@ from shardq.kernels.triton.matmul_wide import sum_kernel, wide_kernel
 from shardq.kernels.triton.tiles import Card, Tile, card_of, tiles_for
 
 _SUMS = 512
+_failures: list[str] = []
 
 
 class Matmul:
@@ -50,17 +53,39 @@ class Matmul:
             function, extra = narrow_kernel, {"WARPS": tile.warps}
         else:
             adjacent = 2 if card.warp_groups and tile.tokens >= 16 else 4
-            function, extra = wide_kernel, {"SPLITS": tile.splits, "ADJACENT": adjacent}
+            function = wide_kernel
+            extra = {
+                "SPLITS": tile.splits,
+                "ADJACENT": adjacent,
+                "TENSOR_MEMORY": card.tensor_memory,
+            }
         self.multiply = Kernel(function, device, constants | extra, **options)
         sums = {"ROWS": rows, "BIAS": bias, "SPLITS": tile.splits, "TILE": _SUMS}
         self.add = Kernel(sum_kernel, device, sums, num_warps=4)
 
-    def compile(self, dtype: torch.dtype) -> None:
-        split = self.tile.splits > 1
+    def compile(self, load: bool = False) -> None:
+        dtype, split = self.dtype, self.tile.splits > 1
         result = torch.float32 if split else dtype
-        self.multiply.compile(dtype, torch.uint8, torch.int32, dtype, result)
+        self.multiply.compile(dtype, torch.uint8, torch.int32, dtype, result, load=load)
         if split:
-            self.add.compile(torch.float32, dtype, dtype)
+            self.add.compile(torch.float32, dtype, dtype, load=load)
+
+    @functools.cached_property
+    def builds(self) -> bool:
+        """Whether the kernels compile and fit on the card. The first that does not is reported."""
+        try:
+            self.compile(load=True)
+        except Exception as error:  # noqa: BLE001  (Triton's failures have no common class)
+            if not _failures:
+                _failures.append(repr(error))
+                warnings.warn(
+                    f"Triton {triton.__version__} cannot build a fused NF4 matmul for "
+                    f"{self.device} ({error!r:.300}). Such products decode the weight and then "
+                    "multiply, which is slower for small batches. Another Triton may build it.",
+                    stacklevel=1,
+                )
+            return False
+        return True
 
     def bind(self, input_shape: Sequence[int]) -> Product:
         """`product(input, packed, bias)` for inputs of this shape."""
@@ -97,9 +122,14 @@ def _plan(
         (limit, Matmul(tile, card, fmt, rows, bias, dtype, device))
         for limit, tile in tiles_for(card, rows, fmt)
     ]
-    with ThreadPoolExecutor(4) as pool, triton.AsyncCompileMode(pool):
+    # Failures wait for `builds`. Triton 3.6 would stay in this mode for good if it raised one.
+    with (
+        suppress(Exception),
+        ThreadPoolExecutor(4) as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
         for _, matmul in plan:
-            matmul.compile(dtype)
+            matmul.compile()
         dequantize_kernel_for(fmt, dtype, device, False).compile(torch.uint8, torch.float32, dtype)
     return plan
 
@@ -112,8 +142,8 @@ def fused_linear(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Product | None:
-    """The fused product, or None where dequantizing and calling cuBLAS is faster."""
+    """The fused product, or None where dequantizing and calling cuBLAS is faster or must do."""
     for limit, matmul in _plan(fmt, rows, bias, dtype, device):
         if math.prod(input_shape[:-1]) <= limit:
-            return matmul.bind(input_shape)
+            return matmul.bind(input_shape) if matmul.builds else None
     return None

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from shardq.kernels.triton.decode import decode_words, scale_pair
-from shardq.kernels.triton.ptx import pair_of, prmt
+from shardq.kernels.triton.ptx import opaque, pair_of, prmt
 
 
 @triton.jit
@@ -53,6 +53,7 @@ def wide_kernel(
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
     ADJACENT: tl.constexpr,
+    TENSOR_MEMORY: tl.constexpr,
 ):
     dtype: tl.constexpr = input.dtype.element_ty
     blocks: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
@@ -142,6 +143,9 @@ def wide_kernel(
         if ADJACENT == 4:
             pairs = tl.reshape(x, (DEPTH // 16, 2, 4, 2, TILE_TOKENS))
             x = tl.reshape(tl.permute(pairs, (0, 2, 1, 3, 4)), (DEPTH, TILE_TOKENS))
+        if TENSOR_MEMORY:
+            # Triton would redo the reshapes above in shared memory, where they have no layout.
+            w = opaque(w)
         total = tl.dot(w, x, total)
 
     out_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]

@@ -99,6 +99,15 @@ def choose(mask, where_set, where_clear):
 
 
 @triton.jit
+def opaque(halves):
+    """The same 16-bit values, by a step that Triton cannot move a reshape across."""
+    if _PLAIN:
+        return halves
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, True, 2)
+
+
+@triton.jit
 def _to_half(value, DTYPE: tl.constexpr):
     return value.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
 

@@ -1,8 +1,10 @@
-"""Starting Triton in the background: before its first kernel, it hashes its 400 MB library."""
+"""Starting Triton: whether it can run here, and doing its slow first steps in the background."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import threading
 
 import torch
@@ -16,6 +18,16 @@ def _empty_kernel():
     pass
 
 
+def check_toolchain() -> None:
+    """Raise if Triton cannot build the C modules through which it talks to the driver."""
+    helpers = triton.runtime.driver.active.utils  # built now, or read from Triton's cache
+    # Where no one launcher serves all kernels, as in Triton 3.6, a new kernel needs a build too.
+    if not hasattr(helpers, "launch") and not triton.knobs.build.impl:
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if not any(map(shutil.which, compilers)):
+            raise RuntimeError(f"Failed to find a C compiler: {' or '.join(compilers)}.")
+
+
 def _compile(device: torch.device) -> None:
     # Whatever fails here fails again at the first real launch, which reports it.
     with contextlib.suppress(Exception), torch.cuda.device(device):
@@ -23,6 +35,7 @@ def _compile(device: torch.device) -> None:
 
 
 def warm_up(device: torch.device) -> None:
+    """Before its first kernel, Triton hashes its 400 MB library."""
     if not _threads:
         # A new thread has no current device of its own.
         index = torch.cuda.current_device() if device.index is None else device.index

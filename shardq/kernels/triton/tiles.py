@@ -12,6 +12,7 @@ from shardq.format import RUN, RowFormat, ceil_div
 class Card(NamedTuple):
     processors: int
     warp_groups: bool  # Hopper's wgmma instructions
+    tensor_memory: bool = False  # the tcgen05 instructions of data-centre Blackwell
 
 
 class Tile(NamedTuple):
@@ -28,7 +29,7 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(processors=4, warp_groups=True)  # the interpreter
     gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.multi_processor_count, gpu.major == 9)
+    return Card(gpu.multi_processor_count, gpu.major == 9, gpu.major in (10, 11))
 
 
 def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int) -> Tile:
