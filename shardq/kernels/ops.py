@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import operator
 import os
 import warnings
 from types import ModuleType
@@ -84,10 +85,8 @@ def prepare(packed: Tensor) -> None:
         _kernels(packed.device)
 
 
-def _layout_of(fmt: RowFormat) -> tuple[int, int, int, bool]:
-    return fmt.columns, fmt.block_size, fmt.scaler_block_size, fmt.double_quant
-
-
+# A format's fields as a tuple, which unlike the format hashes without running Python code.
+layout_of = operator.attrgetter("columns", "block_size", "scaler_block_size", "double_quant")
 _format_of = functools.cache(RowFormat)
 
 
@@ -99,7 +98,7 @@ def _check_width(matrix: Tensor, width: int) -> None:
 def quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
     """Pack a (rows, columns) matrix."""
     if type(dense) not in PLAIN_TYPES or operators_are_watched():
-        return quantize_op(dense, *_layout_of(fmt), fmt.search)
+        return quantize_op(dense, *layout_of(fmt), fmt.search)
     return _quantize(dense, fmt)
 
 
@@ -120,7 +119,7 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
 def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     """Decode packed rows to a (rows, columns) matrix."""
     if type(packed) is not Tensor or operators_are_watched():
-        return dequantize_op(packed, *_layout_of(fmt), dtype)
+        return dequantize_op(packed, *layout_of(fmt), dtype)
     return _dequantize(packed, fmt, dtype)
 
 
@@ -134,7 +133,7 @@ def _dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _product_for(
+def product_for(
     input_shape: torch.Size,
     layout: tuple[int, int, int, bool],
     rows: int,
@@ -159,6 +158,11 @@ def _product_for(
             and (fused := kernels.fused_linear(input_shape, fmt, rows, has_bias, dtype, device))
         ):
             return fused
+        if not has_bias:
+            # Decoding straight into the right operand spares torch a transpose and a dispatch.
+            operand = kernels.decoder(fmt, rows, dtype, device, as_transpose=not transposed)
+            multiply = torch.mm if len(input_shape) == 2 else torch.matmul
+            return lambda input, packed, bias: multiply(input, operand(packed))
     if not transposed:
         return lambda input, packed, bias: F.linear(input, decode(packed), bias)
     if has_bias:
@@ -173,11 +177,11 @@ def linear(
 
     The caller has checked shapes, dtypes and devices.
     """
-    layout = _layout_of(fmt)
+    layout = layout_of(fmt)
     if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or operators_are_watched():
         return linear_op(input, packed, bias, *layout, transposed)
     rows, has_bias = packed.shape[0], bias is not None
-    product = _product_for(
+    product = product_for(
         input.shape, layout, rows, has_bias, transposed, input.dtype, input.device
     )
     return product(input, packed, bias)
@@ -236,7 +240,7 @@ def linear_op(
 ) -> Tensor:
     layout = columns, block_size, group, double_quant
     _check_width(packed, _format_of(*layout).row_bytes)
-    product = _product_for(
+    product = product_for(
         input.shape, layout, len(packed), bias is not None, transposed, input.dtype, input.device
     )
     with torch.autocast(input.device.type, enabled=False):

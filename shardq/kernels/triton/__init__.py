@@ -6,4 +6,12 @@ from shardq.kernels.triton.matmul import fused_linear
 from shardq.kernels.triton.quantize import quantize
 from shardq.kernels.triton.startup import check_toolchain, warm_up
 
-__all__ = ["check_toolchain", "decoder", "dequantize", "device_tables", "fused_linear", "quantize", "warm_up"]
+__all__ = [
+    "check_toolchain",
+    "decoder",
+    "dequantize",
+    "device_tables",
+    "fused_linear",
+    "quantize",
+    "warm_up",
+]

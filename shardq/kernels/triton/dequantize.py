@@ -72,13 +72,17 @@ def kernel_for(fmt: RowFormat, dtype: torch.dtype, device: torch.device, wide: b
 
 @functools.lru_cache(maxsize=1024)
 def decoder(
-    fmt: RowFormat, rows: int, dtype: torch.dtype, device: torch.device
+    fmt: RowFormat, rows: int, dtype: torch.dtype, device: torch.device, as_transpose: bool = False
 ) -> Callable[[Tensor], Tensor]:
-    """A function from packed rows of this description to their dense matrix."""
+    """A function from packed rows of this description to their dense matrix, or to its `.T`."""
     # A row has at most two weights a byte; the margin covers the last program's spare pieces.
     kernel = kernel_for(fmt, dtype, device, rows * fmt.row_bytes > 2**29)
     grid = (ceil_div(rows * kernel.constants["SCALES_AT"], _PIECES), 1, 1)
-    values, new_dense = device_tables(device).values, allocator((rows, fmt.columns), dtype, device)
+    values = device_tables(device).values
+    if as_transpose:
+        new_dense = allocator((fmt.columns, rows), dtype, device, strides=(1, fmt.columns))
+    else:
+        new_dense = allocator((rows, fmt.columns), dtype, device)
 
     def decode(packed: Tensor) -> Tensor:
         dense = new_dense()

@@ -70,15 +70,18 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def allocator(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: tuple[int, ...] | None = None,
 ) -> Callable[[], Tensor]:
     """`torch.empty` with these arguments, by the shortcut that compiled code takes if it can."""
-    public = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    shape = tuple(map(int, shape))  # the shortcut refuses NumPy's integers
+    strides = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    public = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     shortcut = torch_internals.allocate_on_current_gpu
     if not shortcut or device.type != "cuda":
         return public
-    shape = tuple(map(int, shape))  # it refuses NumPy's integers
-    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     on_current_device = functools.partial(shortcut, shape, strides, dtype)
     if torch.cuda.device_count() == 1:
         return on_current_device
@@ -115,7 +118,11 @@ class Kernel:
                     _ = compiled.run  # Triton loads a kernel when its launcher is first asked for.
 
     def _launch_through_triton(self, grid: Grid, tensors: tuple[Tensor, ...], count: int) -> None:
-        _pointers(tensors)
+        if not all(map(Tensor.data_ptr, tensors)):
+            raise RuntimeError(
+                "A tensor given to an NF4 kernel has no storage. Under fully_shard, use a weight "
+                "only inside its module's forward, or after unshard()."
+            )
         with torch.cuda.device_of(tensors[0]):
             compiled = self.function[grid](*tensors, count, **self.constants, **self.options)
         if DIRECT_LAUNCH and not INTERPRETED and count < 2**31:
@@ -131,21 +138,13 @@ class Kernel:
         fixed = (compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None)
         constants = [self.constants[name] for name in self.function.arg_names[arguments:]]
         one_gpu, current_device = torch.cuda.device_count() == 1, torch.cuda.current_device
+        address = Tensor.data_ptr
 
         def launch(grid: Grid, tensors: tuple[Tensor, ...], count: int) -> None:
-            if count < 2**31 and (one_gpu or current_device() == index):
-                run(*grid, stream(index), *fixed, *_pointers(tensors), count, *constants)
+            pointers = [*map(address, tensors)]
+            if count < 2**31 and 0 not in pointers and (one_gpu or current_device() == index):
+                run(*grid, stream(index), *fixed, *pointers, count, *constants)
             else:
                 self._launch_through_triton(grid, tensors, count)
 
         return launch
-
-
-def _pointers(tensors: tuple[Tensor, ...]) -> list[int]:
-    pointers = list(map(Tensor.data_ptr, tensors))
-    if 0 in pointers:
-        raise RuntimeError(
-            "A tensor given to an NF4 kernel has no storage. Under fully_shard, use a weight "
-            "only inside its module's forward, or after unshard()."
-        )
-    return pointers
