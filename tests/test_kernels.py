@@ -1,6 +1,10 @@
 """The Triton kernels against the reference: on the GPU, or in Triton's interpreter."""
 
+import os
+import subprocess
+import sys
 from dataclasses import astuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,12 +13,14 @@ import torch.nn.functional as F
 from shardq import to_nf4
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
+from shardq.tensor import linear
 from tests.checks import relative_error
 
 triton = pytest.importorskip("triton")
 
 from shardq.kernels import triton as kernels  # noqa: E402
-from shardq.kernels.triton.launch import allocator  # noqa: E402
+from shardq.kernels.triton import matmul as fused  # noqa: E402
+from shardq.kernels.triton.launch import Kernel, allocator  # noqa: E402
 from shardq.kernels.triton.matmul import Matmul  # noqa: E402
 from shardq.kernels.triton.tiles import Tile, card_of  # noqa: E402
 
@@ -95,6 +101,87 @@ def test_fused_matmul_matches_float64(fmt, tile, dtype, device):
     matmul = Matmul(tile, card_of(device), fmt, 19, True, dtype, device)
     tokens = min(tile.tokens + 1, 9)
     assert product_error(matmul.bind((tokens, fmt.columns)), fmt, 19, tokens, dtype, device) < 0.7
+
+
+@pytest.fixture
+def through_triton(monkeypatch):
+    """Layers take the GPU's path on any device, and keep no choice that a test brought about."""
+    monkeypatch.setattr(ops, "_kernels", lambda device: kernels)
+    monkeypatch.setattr(ops, "_can_fuse", lambda device, dtype: dtype == torch.float16)
+    monkeypatch.setattr(fused, "_failures", [])
+    caches = (linear._plan_for, ops.product_for, fused._plan)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize("leading", [(), (3,), (2, 3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_layer_decodes_into_its_products_operand(leading, transposed, device, through_triton):
+    weight = to_nf4(torch.randn(5, 70, device=device))
+    weight = weight.T if transposed else weight
+    x = torch.randn(*leading, weight.shape[1], device=device, requires_grad=True)
+    results = []
+    for each in (weight, weight.dequantize()):
+        output = F.linear(x, each)
+        results.append((output, *torch.autograd.grad(output.square().sum(), x)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("stage", ["compiling", "loading"])
+def test_a_fused_kernel_that_does_not_build_gives_way(stage, device, through_triton, monkeypatch):
+    compile_kernel = Kernel.compile
+
+    def fail_if_wide(kernel, *dtypes, load=False):
+        if kernel.function is fused.wide_kernel and (load or stage == "compiling"):
+            raise RuntimeError("PassManager::run failed")
+        compile_kernel(kernel, *dtypes, load=load)
+
+    monkeypatch.setattr(Kernel, "compile", fail_if_wide)
+    like = {"device": device, "dtype": torch.float16}
+    with pytest.warns(UserWarning, match="cannot build a fused.*PassManager") as caught:
+        for rows, tokens in ((8, 40), (8, 41), (24, 40)):
+            weight, x = to_nf4(torch.randn(rows, 64, **like)), torch.randn(tokens, 64, **like)
+            assert torch.equal(F.linear(x, weight), F.linear(x, weight.dequantize()))
+    assert sum("fused" in str(warning.message) for warning in caught) == 1
+    assert kernels.fused_linear((1, 64), RowFormat(64), 8, False, torch.float16, device)
+
+
+WITHOUT_A_COMPILER = """
+import warnings, torch
+from shardq.kernels import ops
+
+torch.cuda.is_available = lambda: True
+torch.cuda.get_device_capability = lambda device=None: (9, 0)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    ops.warm_up(torch.device("cuda", 0))
+    print(ops.backend("cuda:0"), ops.backend("cuda:1"))
+print(*(warning.message for warning in caught))
+"""
+
+
+def test_plain_torch_serves_where_triton_has_no_c_compiler(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "CC"}
+    environment |= dict.fromkeys(("PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"), str(tmp_path))
+    environment |= {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", WITHOUT_A_COMPILER]
+    output = subprocess.check_output(command, env=environment, text=True)
+    assert output.startswith("torch torch\n")
+    assert output.count("Triton cannot run here") == 1 and "Failed to find C compiler" in output
+
+
+def test_a_cached_driver_module_does_not_stand_in_for_a_compiler(monkeypatch, tmp_path):
+    """Triton 3.6 builds a launcher for each new kernel too; later releases share one."""
+    driver = SimpleNamespace(active=SimpleNamespace(utils=SimpleNamespace()))
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    with pytest.raises(RuntimeError, match="C compiler"):
+        kernels.check_toolchain()
+    driver.active.utils.launch = print
+    kernels.check_toolchain()
 
 
 @pytest.mark.gpu

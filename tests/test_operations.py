@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -238,6 +239,40 @@ def test_a_parameter_stays_frozen(weight):
 def test_dlpack_is_refused(weight):
     with pytest.raises(NotImplementedError, match="DLPack"):
         torch.from_dlpack(weight)
+
+
+@pytest.mark.parametrize("derive", [lambda w: w, torch.t, nn.Parameter, reload, lambda w: w.data])
+def test_no_null_pointer_is_handed_out(weight, derive):
+    tensor = derive(weight)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(tensor)
+    assert tensor.data_ptr() == 0
+
+
+@pytest.mark.parametrize("number", [0, 3, -0.5, True])
+def test_copy_takes_a_number(weight, number):
+    expected = weight.dequantize()
+    expected[2:4] = number
+    weight[2:4].copy_(number)
+    assert torch.equal(weight.dequantize(), expected)
+    assert torch.equal(weight.copy_(number).dequantize(), torch.full_like(expected, number))
+
+
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_joining_with_empty_pieces_does_what_dense_tensors_do(join, dim, device):
+    shapes = [(0,), (0, 64), (2, 0), (0, 0), (2, 64), (0, 3), (2, 0, 64)]
+    for shape, other_shape, order in itertools.product(shapes, shapes, (1, -1)):
+        packed = to_nf4(torch.randn(shape, device=device))
+        dense = torch.randn(other_shape, device=device)
+        for other in (dense, to_nf4(dense)):
+            try:
+                expected = join([packed.float(), other.float()][::order], dim)
+            except (RuntimeError, IndexError):
+                with pytest.raises((RuntimeError, IndexError)):
+                    join([packed, other][::order], dim)
+            else:
+                assert torch.equal(join([packed, other][::order], dim).float(), expected)
 
 
 def test_a_pickled_slice_leaves_its_buffer_behind():

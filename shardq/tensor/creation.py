@@ -100,7 +100,10 @@ def _adds_nothing(piece: Tensor, to: Tensor, dim: int) -> bool:
 def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """Packed where that is exact, dense otherwise."""
     first = next(t for t in tensors if isinstance(t, NF4Tensor))
-    pieces = [t for t in tensors if t.shape != (0,)] or [first]
+    # torch skips pieces of shape (0,), whatever `dim` is.
+    pieces = [t for t in tensors if t.shape != (0,)]
+    if not pieces:
+        pieces, dim = [first], 0
     first, dtype = next((t for t in pieces if isinstance(t, NF4Tensor)), first), first.dtype
     for piece in tensors:
         dtype = torch.promote_types(dtype, piece.dtype)

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor, Shard
 
 from shardq import NF4Tensor, quantize_, to_nf4
+from shardq._compat import lookup, torch_internals
 from tests.checks import assert_same_bytes, relative_error
 from tests.distributed.toy import build, packed_weights
 
@@ -102,6 +103,22 @@ def test_matches_one_process(world, options):
         for param in packed_weights(model).values():
             packed = param.to_local().packed
             assert packed.is_cpu and (not packed.numel() or packed.is_pinned() == policy.pin_memory)
+
+
+@pytest.mark.parametrize("renamed", ["registry", "fields"])
+def test_gathers_outlive_the_fsdp_internals_that_only_messages_need(world, renamed, monkeypatch):
+    whole = build(world.device)
+    model = shard(copy.deepcopy(whole), world.mesh)
+    assert torch_internals.fsdp_plans(model[0].up.base, NF4Tensor) == [(0, False)]
+    # FSDP2 itself still needs them, so they are hidden from shardq alone.
+    if renamed == "registry":
+        monkeypatch.setattr(torch_internals, "find", lambda path: lookup.find(path + "_renamed"))
+    else:
+        monkeypatch.setattr(torch_internals, "_fsdp_groups", lambda state: [object()])
+    assert torch_internals.fsdp_plans(model[0].up.base, NF4Tensor) == []
+    seen = check_gathers(model, whole)
+    train_both(model, whole, world)
+    assert len(seen) == 2 * len(packed_weights(whole))
 
 
 def test_float32_scales_and_small_blocks(world):

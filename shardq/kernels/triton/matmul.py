@@ -49,7 +49,8 @@ class Matmul:
         }
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.narrow:
-            options["maxnreg"] = 128  # so that 16 warps fit on a processor
+            if tile.tokens <= 8 and tile.rows <= 16:  # Larger tiles would spill.
+                options["maxnreg"] = 128  # so that 16 warps fit on a processor
             function, extra = narrow_kernel, {"WARPS": tile.warps}
         else:
             adjacent = 2 if card.warp_groups and tile.tokens >= 16 else 4

@@ -25,11 +25,16 @@ class Tile(NamedTuple):
     stages: int
 
 
+def card_with(processors: int, major: int) -> Card:
+    """`major` is the first number of the card's compute capability."""
+    return Card(processors, warp_groups=major == 9, tensor_memory=major in (10, 11))
+
+
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(processors=4, warp_groups=True)  # the interpreter
     gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.multi_processor_count, gpu.major == 9, gpu.major in (10, 11))
+    return card_with(gpu.multi_processor_count, gpu.major)
 
 
 def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int) -> Tile:
