@@ -1,4 +1,4 @@
-"""A frozen linear layer in bf16: small batches forward, and one training-size forward and backward.
+"""A frozen linear layer in bf16: small batches forward, and larger ones forward and backward.
 
 Cases: `grid` is square weights, `llama` the other layer shapes of Llama-3 8B and 70B.
 """
@@ -161,6 +161,7 @@ def main() -> None:
     cli.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     cli.add_argument("--cases", nargs="+", choices=cases, default=cases)
     cli.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32, 128])
+    cli.add_argument("--tokens", nargs="+", type=int, default=[256, 512, 8192], help="for backward")
     cli.add_argument("--shrink", type=int, default=1, help="divide sizes by this, for a dry run")
     args = cli.parse_args()
 
@@ -176,7 +177,8 @@ def main() -> None:
         if case == "backward":
             with report.attempt(case):
                 weight = random_weight(14336 // args.shrink, 4096 // args.shrink, device)
-                forward_backward(report, args.libraries, weight, 8192 // args.shrink)
+                for tokens in args.tokens:
+                    forward_backward(report, args.libraries, weight, max(1, tokens // args.shrink))
             continue
         cells = []
         for rows, columns in SHAPES[case]:

@@ -97,6 +97,13 @@ def main() -> None:
     with report.attempt("fill_"):
         floor = timing.median(timing.device_times([partial(torch.empty_like(weight).fill_, 1)]))
         report.add("Dequantize", {"library": "fill_ of the output alone", "device us": floor})
+    with report.attempt("copy_"):
+        # Dequantizing also reads half a byte a weight, and memory has one bus for both.
+        count = (weight.nbytes + weight.numel() // 2) // 2
+        pairs = [weight.view(torch.uint8).flatten()[:count].clone() for _ in range(4)]
+        copies = [partial(pairs[n].copy_, pairs[n + 1]) for n in (0, 2)]
+        floor = timing.median(timing.device_times(copies))
+        report.add("Dequantize", {"library": "copy_ that moves as many bytes", "device us": floor})
     report.finish()
 
 
