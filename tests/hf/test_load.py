@@ -56,7 +56,7 @@ def test_conversions_that_do_not_keep_rows(tmp_path, saved, monkeypatch):
         WeightConverter("out.weight", "down_proj.weight", [Transpose(0, 1)]),
     ]
     monkeypatch.setattr(
-        catalog, "get_model_conversion_mapping", lambda m: get_model_conversion_mapping(m) + extra
+        catalog, "conversions_of", lambda m: get_model_conversion_mapping(m) + extra
     )
     tiny.assert_same(shardq.from_pretrained(tmp_path), expected)
 
