@@ -63,3 +63,16 @@ def save_under_own_keys(model: Any) -> None:
 
 def attention_name(config: Any) -> str:
     return config._attn_implementation
+
+
+def set_block_class_names(model: Any, names: set[str]) -> None:
+    model._no_split_modules = names
+
+
+def mark_prepared(model: Any) -> None:
+    """accelerate then takes the model as it is, with no DDP and no autocast around it."""
+    model._is_accelerate_prepared = True
+
+
+def is_prepared(model: Any) -> bool:
+    return getattr(model, "_is_accelerate_prepared", False)

@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
 from shardq.hf import adapters, quantizer, sharding, tree
+from shardq.parallel import fsdp
 from shardq.quantize import convert
 
 Filter = Callable[[nn.Module, str], bool]
@@ -52,7 +53,7 @@ def build(
         return chosen(module, name) and not any(f"{suffix}." in f"{name}." for suffix in trained)
 
     convert.quantize_(base, filter_fn=is_frozen_choice, **options)
-    quantizer.attach(base, nf4_config, sharded=dist.is_initialized())
+    quantizer.attach(base, nf4_config)
     if peft_config is not None:
         with torch.device("meta"):
             model = get_peft_model(base, copy.deepcopy(peft_config))
@@ -64,7 +65,9 @@ def build(
             parent[index] = wrapper
         blocks.append(parent[index])
     mesh = (mesh or default_mesh()) if dist.is_initialized() else None
-    sharding.arrange(model, blocks, {**(fsdp_options or {}), "mesh": mesh}, replicate_adapter)
+    fsdp_options = {**(fsdp_options or {}), "mesh": mesh}
+    sharding.arrange(model, blocks, fsdp_options, replicate_adapter)
+    base.hf_quantizer.model, base.hf_quantizer.cast_to = model, fsdp.param_dtype(fsdp_options)
     return model
 
 

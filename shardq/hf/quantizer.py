@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -16,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from shardq._compat import transformers_internals
 from shardq._compat.transformers_internals import ConversionOps
 from shardq.format import FORMAT_VERSION, RowFormat
+from shardq.hf import trainers
 from shardq.kernels import ops
 from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor, from_packed, to_nf4
@@ -77,13 +79,16 @@ def options_of(source: NF4Config | NF4Tensor) -> dict[str, Any]:
 class NF4Quantizer(HfQuantizer):
     """A saved weight keeps its key and leading dimensions, and holds its packed rows as uint8."""
 
-    sharded = False
+    model: Any = None  # With the adapter around it, if shardq added that.
+    cast_to: torch.dtype | None = None  # By FSDP2's mixed precision.
 
     @property
     def is_trainable(self) -> bool:
         # Trainer asks this, and its arguments may have been made after the model was loaded.
-        if not self.sharded:
+        if not isinstance(self.model, FSDPModule):
             _refuse_dense_broadcast()
+        if self.model is not None:
+            trainers.hand_over(self.model, self.cast_to)
         return True
 
     def is_serializable(self) -> bool:
@@ -113,6 +118,14 @@ class NF4Quantizer(HfQuantizer):
         if "disk" in places:
             raise ValueError(
                 "NF4 weights cannot be offloaded to disk. Remove 'disk' from device_map."
+            )
+        kinds = {"cuda" if isinstance(p, int) else torch.device(p).type for p in places}
+        if "cpu" in kinds and len(kinds) > 1:
+            spilled = [name for name, place in device_map.items() if str(place) == "cpu"]
+            raise ValueError(
+                f"device_map leaves {', '.join(spilled[:3])} on the CPU, and accelerate cannot "
+                "offload NF4 weights. Give the model more GPU memory, or load it with "
+                "shardq.from_pretrained and fsdp_options={'offload_policy': CPUOffloadPolicy()}."
             )
         for place in places:
             ops.warm_up(torch.device(place))
@@ -154,6 +167,8 @@ class NF4Quantizer(HfQuantizer):
                     wrapped[id(weight)] = nn.Parameter(packed, requires_grad=False)
             if id(weight) in wrapped:
                 _set(model, name, wrapped[id(weight)])
+        self.model = model
+        trainers.declare_4bit(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
@@ -180,6 +195,7 @@ class NF4Quantizer(HfQuantizer):
         for name, weight in list(model.named_parameters()):
             if isinstance(weight, NF4Tensor):
                 _set(model, name, nn.Parameter(weight.dequantize(dtype)))
+        trainers.withdraw_4bit(model)
         return model
 
 
@@ -197,11 +213,11 @@ class _Quantize(ConversionOps):
         return output
 
 
-def attach(model: Any, config: NF4Config, sharded: bool) -> None:
+def attach(model: Any, config: NF4Config) -> None:
     """Let `save_pretrained` write a model that was quantized outside transformers."""
     model.config.quantization_config = config
     model.hf_quantizer = NF4Quantizer(config)
-    model.hf_quantizer.sharded = sharded
+    trainers.declare_4bit(model)
 
 
 def _refuse_dense_broadcast() -> None:

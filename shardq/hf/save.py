@@ -196,6 +196,7 @@ def _clone(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -
     clone = object.__new__(tree.plain_class(module))
     for key, value in vars(module).items():
         vars(clone)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    vars(clone).pop("__deepcopy__", None)  # That would gather from the sharded module.
     for name, parameter in module.named_parameters(recurse=False):
         clone.register_parameter(name, nn.Parameter(convert(parameter), requires_grad=False))
     for name, child in module.named_children():

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, tree
+from shardq.hf import adapters, late_adapters, tree
 from shardq.parallel import fsdp, precision
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -26,7 +26,7 @@ def arrange(
     trained = [p for p in model.parameters() if p.requires_grad and base is not model]
     exact = _kept_in_float32(base, compute) if fsdp.param_dtype(options) else set()
     if replicate_adapter:
-        _cast_trained_base_layers(base, set(trained) - _kept_in_float32(base, compute), compute)
+        cast_trained_base_layers(base, set(trained), compute)
     if replicate_adapter or fsdp.param_dtype(options):
         # FSDP2 also wants one dtype for all that a group trains.
         for parameter in trained:
@@ -41,6 +41,11 @@ def arrange(
     if replicate_adapter:
         whole, copies = {*exact, *trained, *fsdp.small_vectors(model, options)}, []
     ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    if base is model:
+        for end in filter(None, ends):
+            late_adapters.allow_copies(end)
+    elif not replicate_adapter:
+        late_adapters.allow_filling(model)
     units = (*fsdp.untied(model, copies), *blocks, *fsdp.untied(model, ends))
     fsdp.shard(model, units, options, whole=whole, entrances=[base.base_model])
     # PEFT's generate goes around the root's forward, and so around its all-gather.
@@ -69,9 +74,12 @@ def _kept_in_float32(base: Any, compute: torch.dtype) -> set[nn.Parameter]:
     }
 
 
-def _cast_trained_base_layers(base: Any, trained: set[nn.Parameter], dtype: torch.dtype) -> None:
+def cast_trained_base_layers(base: Any, trained: set[nn.Parameter], dtype: torch.dtype) -> None:
     """LoRA's layers take float32 weights in any model; trained biases and copies do not."""
-    for _, module in _base_modules(base) if dtype != torch.float32 else ():
+    if dtype == torch.float32:
+        return
+    trained = trained - _kept_in_float32(base, dtype)
+    for _, module in _base_modules(base):
         if names := [name for name, p in module.named_parameters(recurse=False) if p in trained]:
             precision.cast_for_forward(module, names, dtype)
 

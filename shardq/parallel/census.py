@@ -35,6 +35,12 @@ class Census:
             self._take()
         return changed
 
+    def forget(self, released: set[nn.Parameter]) -> None:
+        """Count as plain these parameters, which FSDP2 has let go of."""
+        for module, keys in self._sharded.items():
+            keys -= {key for key, p in _tables(module)[1].items() if p in released}
+        self._count = -1  # So that the next refresh looks again.
+
     def _take(self) -> None:
         self._children: list[dict[str, Any]] = []
         self._parameters: list[dict[str, Any]] = []

@@ -1,7 +1,8 @@
-"""Float32 parameters in a module that computes in another dtype, without FSDP2 to cast them."""
+"""Mixed precision for what FSDP2 does not cast."""
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -25,3 +26,15 @@ def _cover(names: list[str], dtype: torch.dtype, module: nn.Module, args: Any) -
 def _uncover(names: list[str], module: nn.Module, *_: Any) -> None:
     for name in names:
         vars(module).pop(name, None)
+
+
+def autocast_forward(module: nn.Module, device_type: str, dtype: torch.dtype) -> None:
+    """Run `module` under autocast. Hooks, unlike a wrapped `forward`, outlast its replacement."""
+    entered = ExitStack()
+
+    def enter(*_: Any) -> None:
+        entered.enter_context(torch.autocast(device_type, dtype))
+
+    module.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
+    leave = torch.compiler.disable(lambda *_: entered.close())
+    module.register_forward_hook(leave, always_call=True)

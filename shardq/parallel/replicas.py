@@ -17,11 +17,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardq._compat import torch_internals
 from shardq._compat.lookup import find
+from shardq.parallel import outsiders
 from shardq.parallel.census import Census
 
 # These loop in C++, which matters with hundreds of small tensors.
 _flatten = find("torch._utils:_flatten_dense_tensors")
 _unflatten = find("torch._utils:_unflatten_dense_tensors")
+
+_ATTRIBUTE = "_shardq_replicas"
 
 
 def keep_equal(root: nn.Module, mesh: DeviceMesh, entrances: Iterable[nn.Module] = ()) -> None:
@@ -31,10 +34,15 @@ def keep_equal(root: nn.Module, mesh: DeviceMesh, entrances: Iterable[nn.Module]
     averaged over `mesh` at the end of each backward in which FSDP2 would reduce its own.
     `entrances` are submodules that callers may run without going through `root`.
     """
-    replicas = _Replicas(root, mesh)
+    replicas = vars(root)[_ATTRIBUTE] = _Replicas(root, mesh)
     for module in dict.fromkeys((root, *entrances)):
         module.register_forward_pre_hook(torch.compiler.disable(replicas.before_forward))
         module.register_forward_hook(torch.compiler.disable(replicas.after_forward))
+
+
+def take_over(root: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
+    """Also keep equal `parameters`, which FSDP2 managed when `keep_equal` was called on `root`."""
+    vars(root)[_ATTRIBUTE].census.forget(set(parameters))
 
 
 class _Replicas:
@@ -48,10 +56,13 @@ class _Replicas:
         self.equal: set[nn.Parameter] = set()
         self.waiting = dict(self.census.plain)
         self.queued = False
+        # Until a backward has been checked: the parameters in its graph that are not replicas.
+        self.suspects: set[nn.Parameter] | None = set()
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
         self.queued = False  # A backward that raised never ran its callback.
         if self.census.refresh():
+            self.suspects = set()
             self.equal &= set(self.census.plain.values())
             self.waiting = {n: p for n, p in self.census.plain.items() if p not in self.equal}
             for parameter in self.waiting.values():
@@ -67,9 +78,11 @@ class _Replicas:
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         # Not on the parameters: theirs would fire inside reentrant checkpointing's inner backwards.
         if self.groups and torch.is_grad_enabled():
-            for tensor in torch_internals.instances(Tensor, output):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._on_backward)
+            outputs = [t for t in torch_internals.instances(Tensor, output) if t.grad_fn]
+            for tensor in outputs:
+                tensor.register_hook(self._on_backward)
+            if self.suspects is not None:
+                self.suspects |= set(outsiders.behind(outputs)) - self.equal
 
     def _on_backward(self, grad: Tensor) -> None:
         if not self.queued:
@@ -78,9 +91,23 @@ class _Replicas:
 
     def _after_backward(self) -> None:
         self.queued = False
-        trained = [p for p in self.census.plain.values() if p.requires_grad]
-        if trained and torch_internals.reduces_gradients(self.root):
+        if not torch_internals.reduces_gradients(self.root):
+            return
+        if trained := [p for p in self.census.plain.values() if p.requires_grad]:
             self._average(trained)
+        if self.suspects is not None:
+            # Queued again, it runs after whatever else may average them, such as FSDP2 or DDP.
+            torch_internals.after_backward(self._check_suspects)
+
+    def _check_suspects(self) -> None:
+        everyone = self._gather(outsiders.describe_gradients(self.suspects or ()))
+        if differing := set.union(*everyone) - set.intersection(*everyone):
+            raise RuntimeError(
+                f"A trainable parameter of shape {min(differing)[0]} feeds the sharded model from "
+                "outside it, as a learned prompt does, and its gradient differs between ranks. "
+                "Make it a part of the model, or call fully_shard on the module that holds both."
+            )
+        self.suspects = None
 
     @torch.no_grad()
     def _average(self, trained: list[nn.Parameter]) -> None:

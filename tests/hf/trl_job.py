@@ -1,0 +1,249 @@
+"""TRL's trainers on shardq models: `python tests/hf/trl_job.py FOLDER [PATTERN ...]`.
+
+One process, or one rank of two, trains each case that matches a pattern, resumes it, generates,
+and leaves the outcome in FOLDER for test_trl.py. Every case runs, even after another has failed.
+"""
+
+import faulthandler
+import itertools
+import os
+import runpy
+import sys
+import time
+import traceback
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from accelerate import DistributedType, PartialState
+from datasets import Dataset, disable_progress_bars
+from peft import PeftModel, get_peft_model
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+
+import shardq
+from shardq import _world
+from shardq.hf import tree
+from tests.hf import tiny
+
+RANKS = int(os.environ.get("WORLD_SIZE", "1"))
+ON_CPU = not torch.cuda.is_available()
+STEPS = 2
+
+TRAINERS = ("sft", "dpo", "grpo")
+# How the model and its adapter come about; see `load`.
+LOADS = ("late", "built", "replicated", "continued", "nf4config", "tied", "head", "bf16")
+# Whether the trainer is given an FSDP config.
+LAUNCHES = ("plain", "fsdp")
+CASES = [*map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)), "example"]
+
+
+def words(start, count):
+    return "".join(f" w{4 + (7 * start + 3 * i) % 90}" for i in range(count))
+
+
+def dataset(kind):
+    rows = range(8)
+    if kind == "sft":
+        return Dataset.from_dict({"text": [words(i, 5 + i % 4) for i in rows]})
+    columns = {"prompt": [words(i, 2 + i % 3) for i in rows]}
+    if kind == "dpo":
+        columns["chosen"] = [words(i + 20, 3 + i % 2) for i in rows]
+        columns["rejected"] = [words(i + 40, 4 - i % 3) for i in rows]
+    return Dataset.from_dict(columns)
+
+
+def reward(completion_ids, **_):
+    return [float(sum(ids) % 17) for ids in completion_ids]
+
+
+class SamplesByRow(transformers.LogitsProcessor):
+    """Draws that depend on a row's text and its place in the whole batch, and not on the rank."""
+
+    def __call__(self, input_ids, scores):
+        first = _world.rank() * len(input_ids)
+        for row, tokens in enumerate(input_ids):
+            generator = torch.Generator().manual_seed(1000 * (first + row) + int(tokens.sum()))
+            noise = torch.rand(scores.shape[1], generator=generator).to(scores)
+            scores[row, (scores[row] + 20 * noise).argmax()] = 1e4
+        return scores
+
+
+def arguments(kind, how, launch, out):
+    options = {
+        "output_dir": str(out),
+        "max_steps": STEPS,
+        "save_steps": 1,
+        "logging_steps": 1,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-3,  # Adam would otherwise blow up the rounding of tiny gradients.
+        "per_device_train_batch_size": 4 // RANKS,
+        "gradient_accumulation_steps": 2,
+        "bf16": how == "bf16",
+        "use_cpu": ON_CPU,
+        "disable_tqdm": True,
+        "report_to": "none",
+        "pad_to_multiple_of": None,
+    }
+    if launch == "fsdp":
+        sharded = {"state_dict_type": "SHARDED_STATE_DICT"} if how == "replicated" else {}
+        options |= {"fsdp": True, "fsdp_config": {"version": 2, **sharded}}
+    if kind == "grpo":
+        options |= {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
+        # The other losses weigh tokens by how they fall into micro-batches.
+        options |= {"loss_type": "grpo"}
+    return getattr(trl, f"{kind.upper()}Config")(**options)
+
+
+def load(how, path, device):
+    """The model, and the `peft_config` for the trainer."""
+    folder = path / ("tied" if how == "tied" else "model")
+    lora = tiny.lora(modules_to_save=["lm_head"] if how == "head" else None)
+    if how in ("built", "replicated", "bf16"):
+        options = {"replicate_adapter": how == "replicated"}
+        options["dtype"] = torch.bfloat16 if how == "bf16" else None
+        return tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, **options)), None
+    if how == "continued":
+        base = shardq.from_pretrained(folder)
+        return PeftModel.from_pretrained(base, path / "adapter", is_trainable=True), None
+    if how == "nf4config":
+        options = {"quantization_config": shardq.NF4Config(), "device_map": {"": device}}
+        return AutoModelForCausalLM.from_pretrained(folder, **options), lora
+    return shardq.from_pretrained(folder), lora
+
+
+def make_trainer(kind, how, launch, path, out):
+    args = arguments(kind, how, launch, out)
+    model, peft_config = load(how, path, args.device)
+    if launch == "fsdp" and ON_CPU:
+        # accelerate turns FSDP on only for accelerators, though the rest of its code needs none.
+        PartialState().distributed_type = DistributedType.MULTI_GPU
+    # Rank 0's draw has to win. accelerate instead keeps each rank's rows of that rank's own draw.
+    torch.manual_seed(0 if how == "nf4config" else _world.rank())
+    trainer = getattr(trl, f"{kind.upper()}Trainer")(
+        model=model,
+        args=args,
+        train_dataset=dataset(kind),
+        processing_class=AutoTokenizer.from_pretrained(path / "model", padding_side="left"),
+        peft_config=peft_config,
+        **({"reward_funcs": reward} if kind == "grpo" else {}),
+    )
+    trainer.remove_callback(PrinterCallback)
+    assert trainer.is_fsdp_enabled == (launch == "fsdp")
+    if kind == "grpo":
+        generate = trainer.model.generate
+        trainer.model.generate = lambda *a, **k: generate(
+            *a, **k, logits_processor=[SamplesByRow()]
+        )
+    return trainer
+
+
+def adapter_of(model):
+    contents = tiny.contents(model)
+    return {name: value.float() for name, value in contents.items() if ".default." in name}
+
+
+def check_ranks(model, sharded):
+    adapter, *others = _world.gather(adapter_of(model))
+    for other in others:
+        torch.testing.assert_close(other, adapter, rtol=0, atol=0)
+    state = tree.base_state(tree.base_model(model))
+    assert len(tiny.packed_names(model)) == 14
+    for name in tiny.packed_names(model) if sharded and RANKS > 1 else ():
+        assert isinstance(state[name], DTensor), f"{name} is not sharded"
+        assert len(state[name].to_local().packed) * RANKS == len(state[name])
+    return adapter
+
+
+def train(case, path):
+    kind, how, launch = case.split("-")
+    out = path / f"{case}-{RANKS}"
+    trainer = make_trainer(kind, how, launch, path, out / "straight")
+    trainer.train()
+    model, device = trainer.model, trainer.args.device
+    adapter = check_ranks(model, sharded=how != "nf4config" or launch == "fsdp")
+    assert all(value.any() for value in adapter.values())
+
+    if (how, launch) == ("replicated", "fsdp"):  # With sharded state dicts Trainer writes nothing.
+        shardq.export(model, out / "saved")
+    else:
+        trainer.save_model(out / "saved")
+    _world.gather(None)
+    stored = load_file(out / "saved" / "adapter_model.safetensors")
+    for name, value in adapter.items():
+        key = name.replace(".modules_to_save", "").replace(".default", "")
+        assert torch.equal(stored[key].float(), value), name
+
+    prompt = tiny.TOKENS[:, :4].chunk(RANKS)[_world.rank()].to(device)
+    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+    tokens = model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3).cpu()
+    tokens = torch.cat(_world.gather(tokens))
+
+    resumed = make_trainer(kind, how, launch, path, out / "resumed")
+    resumed.train(resume_from_checkpoint=str(out / "straight" / "checkpoint-1"))
+    assert not (out / "resumed" / "checkpoint-1").exists()
+    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    return {
+        "adapter": adapter,
+        "resumed": adapter_of(resumed.model),
+        "tokens": tokens,
+        "grad_norms": [float(entry["grad_norm"]) for entry in steps],
+    }
+
+
+def example(path):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sft.py"))["main"]
+    out = path / f"example-{RANKS}"
+    argv = f"--model {path}/model --data {path}/data.jsonl --steps {STEPS}".split()
+    straight = main([*argv, "--out", f"{out}/a"])
+    adapter = check_ranks(straight.model, sharded=True)
+    _world.gather(None)
+    assert (out / "a" / "adapter_model.safetensors").exists()
+    resumed = main([*argv, "--out", f"{out}/b", "--resume", f"{out}/a/checkpoint-1"])
+    return {"adapter": adapter, "resumed": adapter_of(resumed.model)}
+
+
+def write_inputs(path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w3"))
+    vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
+    )
+    special = {"pad_token_id": 101, "eos_token_id": 102, "vocab_size": 103}
+    tokenizer.save_pretrained(tiny.save(path / "model", **special))
+    tiny.save(path / "tied", "qwen2", **special)
+    base = AutoModelForCausalLM.from_pretrained(path / "model")
+    get_peft_model(base, tiny.lora(init_lora_weights=False)).save_pretrained(path / "adapter")
+    dataset("sft").to_json(path / "data.jsonl")
+
+
+def main(path, *patterns):
+    if ON_CPU:  # Trainer otherwise resumes several ranks onto "cpu:0", which torch.load refuses.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    transformers.logging.set_verbosity_error()
+    disable_progress_bars()
+    chosen = [case for case in CASES if any(fnmatch(case, p) for p in patterns or ["*"])]
+    for case in chosen:
+        start = time.monotonic()
+        # A rank that failed alone leaves the other waiting: show where, and stop.
+        faulthandler.dump_traceback_later(float(os.environ.get("CASE_SECONDS", "100")), exit=True)
+        try:
+            outcome = example(path) if case == "example" else train(case, path)
+        except Exception:  # noqa: BLE001
+            outcome = {"error": traceback.format_exc()}
+            print(outcome["error"], file=sys.stderr)
+        torch.save(outcome, path / f"{case}-{RANKS}-rank{_world.rank()}.pt")
+        verdict = "FAILED" if "error" in outcome else "ran"
+        print(f"{verdict}: {case} on {RANKS}, {time.monotonic() - start:.1f} s", flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])
