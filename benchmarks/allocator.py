@@ -7,42 +7,26 @@ The command's step with `--no-pack`, for a Llama-3-8B shape as rank 0 of a simul
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import numpy as np
-import torch
 
-from benchmarks.finetune import (
-    Case,
-    random_row,
-    receive,
-    reserved_by_stream,
-    simulated_stepper,
-    start,
-)
-from benchmarks.report import Report, default_device, parser, ratio
+from benchmarks.contenders import Load
+from benchmarks.report import Report, parser, ratio
+from benchmarks.simulated import Command
+from benchmarks.workers import Worker
 from shardq.finetune import memory
 
 
-def _work(expand: bool, case: Case, steps: int, pipe: Any) -> None:
-    stepper, options, random = simulated_stepper(case), case.options(), np.random.default_rng(0)
-    vocabulary = case.config().vocab_size
-    for _ in range(steps):
-        longest = random.integers(options.seq_len // 8, options.seq_len + 1)
-        lengths = random.integers(2, longest + 1, options.batch_size)
-        stepper.train([random_row([n], vocabulary, random) for n in lengths], options.lr)
-    peaks = memory.peaks(default_device())
-    allocated, reserved = peaks.get("allocated_gib"), peaks.get("reserved_gib")
-    row = {
-        "asked": "on" if expand else "off",
-        "segments expand": torch.cuda.is_available() and memory.segments_expand(),
-        "allocated GiB": allocated,
-        "reserved GiB": reserved,
-        "reserved / allocated": ratio(reserved, allocated),
-        **reserved_by_stream(),
-    }
-    pipe.send(row)
+class Varied(Command):
+    def peaks(self, load: Load, steps: int) -> dict[str, Any]:
+        stepper, random = self.stepper(load), np.random.default_rng(0)
+        for _ in range(steps):
+            longest = random.integers(load.length // 8, load.length + 1)
+            lengths = random.integers(2, longest + 1, load.sequences * self.ranks)
+            stepper.train([self.samples([n]) for n in lengths], 1e-5)
+        peaks = memory.peaks(self.device)
+        return peaks | {"ratio": ratio(peaks.get("reserved_gib"), peaks.get("allocated_gib"))}
 
 
 def main() -> None:
@@ -51,19 +35,19 @@ def main() -> None:
     cli.add_argument("--timeout", type=float, default=600, help="seconds")
     cli.add_argument("--tiny", action="store_true", help="shrink the model and the rows")
     args = cli.parse_args()
-    case = Case("Llama-3-8B", 8, 4, "--no-pack", tiny=args.tiny)
-    report = Report("allocator", args.out)
-    report.notes.append(
-        f"Rank 0 of a simulated world of 8, {case.shape} shape, eager. Peaks over {args.steps} "
-        f"steps of {case.rows} rows, each of a random length up to {case.options().seq_len}."
+    shape, load = (
+        "tiny" if args.tiny else "llama-3-8b",
+        Load(4, 32 if args.tiny else 2048, "recompute"),
     )
-    workers = {on: start(_work, on, case, args.steps, expand=on) for on in (True, False)}
-    deadline = time.monotonic() + args.timeout
-    for expand, (process, pipe) in workers.items():
-        with report.attempt(f"expandable segments: {expand}"):
-            report.add("Expandable segments", receive(pipe, deadline))
-        process.kill()
-        process.join()
+    report = Report("allocator", args.out)
+    maker = "benchmarks.allocator:Varied"
+    workers = {
+        on: Worker(maker, shape, 8, "--no-pack", expandable=on).ask("peaks", load, args.steps)
+        for on in (True, False)
+    }
+    for on, worker in workers.items():
+        with report.attempt(f"expandable segments: {on}"):
+            report.add("Peaks", {"expandable segments": on, **worker.answer(args.timeout)})
     report.finish()
 
 

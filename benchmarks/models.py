@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.weights import frozen_linear, random_weight
 
@@ -27,6 +27,15 @@ SHAPES = {
     "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
     "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
     "llama-3-70b": (8192, 28672, 80, 64, 8, 128256),
+    "llama-2-70b": (8192, 28672, 80, 64, 8, 32000),
+    "llama-3.1-405b": (16384, 53248, 126, 128, 8, 128256),
+}
+# Other families: the model type, the sizes above, and other settings.
+_OTHERS = {
+    "qwen3-4b": ("qwen3", (2560, 9728, 36, 32, 8, 151936), {"tie_word_embeddings": True}),
+    "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8, 152064), {}),
+    "mistral-24b": ("mistral", (5120, 32768, 40, 32, 8, 131072), {"head_dim": 128}),
+    "phi-4": ("phi3", (5120, 17920, 40, 40, 10, 100352), {"pad_token_id": 0}),
 }
 
 
@@ -34,6 +43,13 @@ def llama_config(shape: str, **changes: Any) -> LlamaConfig:
     fields = dict(zip(_FIELDS, SHAPES[shape], strict=True))
     fields |= {"max_position_embeddings": 8192, "tie_word_embeddings": shape == "smollm2-135m"}
     return LlamaConfig(**fields | {"use_cache": False} | changes)
+
+
+def config_of(shape: str) -> Any:
+    if shape in SHAPES:
+        return llama_config(shape, max_position_embeddings=1 << 17)
+    kind, sizes, settings = _OTHERS[shape]
+    return AutoConfig.for_model(kind, **dict(zip(_FIELDS, sizes, strict=True)), **settings)
 
 
 def lora_config() -> LoraConfig:

@@ -17,7 +17,10 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("shardq", "torch", "triton", "bitsandbytes", "torchao", "transformers", "peft")
+_PACKAGES = (
+    *("shardq", "torch", "triton", "bitsandbytes", "torchao", "transformers", "peft"),
+    *("unsloth", "liger-kernel"),
+)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from shardq.finetune.arrangement import DTYPES, adapter_options
 from shardq.finetune.memory import GIB
 from shardq.finetune.options import Options
+from shardq.hf import fused
 from shardq.hf.build import build
 from shardq.nn.loss import chunk_tokens
 from shardq.tensor import NF4Tensor
@@ -42,23 +43,28 @@ class Planner:
         self._options, self._ranks, self._config = options, ranks, config.get_text_config()
         self._width = DTYPES[options.dtype].itemsize
         self._blocks: list[nn.Module] = []
+        adapter = adapter_options(options, config)
+        self._replicated = adapter["replicate_adapter"]
         self._model = build(
             config,
-            **adapter_options(options, config),
+            **adapter,
             dtype=DTYPES[options.dtype],
             prepare_block=self._blocks.append,
         )
+        fused.fuse_(self._model)
+        self._fused = fused.is_fused(self._blocks[0])
 
     def plan(self, packed: bool = True) -> Plan:
         """For NF4 weights, or for the same job with the base left in 16 bits."""
         options, model, shards = self._options, self._model, self._options.shard_size
 
         def gathered(parameters: Iterable[nn.Parameter]) -> int:
-            return shards * sum(self._shard_bytes(p, packed) for p in parameters)
+            moved = (p for p in parameters if not self._stays_whole(p))
+            return shards * sum(self._shard_bytes(p, packed) for p in moved)
 
         everything = list(model.parameters())
         adapter = sum(self._shard_bytes(p, packed) for p in everything if p.requires_grad)
-        frozen = gathered(everything) // shards - adapter
+        frozen = sum(self._shard_bytes(p, packed) for p in everything) - adapter
         adapter = adapter * 4 // self._width
         blocks = [gathered(block.parameters()) for block in self._blocks]
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -72,17 +78,21 @@ class Planner:
         hidden = tokens * self._config.hidden_size * self._width
         kept, working = (tokens * count for count in self._block_bytes_per_token())
         inputs = len(blocks) * hidden
-        saved = {"keep": len(blocks) * kept, "offload": 0}.get(options.activations, inputs)
+        saved = {"keep": len(blocks) * kept, "offload": 2 * hidden}.get(options.activations, inputs)
         if options.activations == "keep":
             working -= kept
         vocabulary = head.weight.shape[0]
-        logits = 8 * vocabulary * min(chunk_tokens(vocabulary), tokens)
-        weights = [p for p in self._blocks[0].parameters() if isinstance(p, NF4Tensor)]
-        decoded = max((p.numel() for p in weights), default=0) * self._width * packed
+        logits = self._width * vocabulary * min(chunk_tokens(vocabulary), tokens)
+        weights = [p.numel() for p in self._blocks[0].parameters() if isinstance(p, NF4Tensor)]
+        # Fused blocks decode gate and up together.
+        decoded = sum(sorted(weights)[-1 - self._fused :]) * packed
+        decoded *= 1 if options.compute else self._width
 
         state = {"weight shards": frozen, "adapter and optimizer": 3 * adapter}
         gradients = 0 if options.cpu_offload else adapter
-        earlier = gradients * (passes > 1)
+        # Until a step's last pass, a sharded adapter's gradients are whole.
+        earlier = gradients * (passes > 1) * (1 if self._replicated else shards)
+        gradients = max(gradients, earlier)
 
         def in_block(saved: int, gradients: int) -> dict[str, int]:
             # A gather lands in one buffer and is copied out to a second, so two blocks are alive.
@@ -102,10 +112,12 @@ class Planner:
             }
 
         moments = {
-            "gathering the head": at_head(2 * head_bytes, 4 * hidden),
-            "loss": at_head(head_bytes, logits + 6 * hidden),
+            "gathering the head": at_head(2 * head_bytes, 2 * hidden),
+            "loss": at_head(head_bytes, logits + 4 * hidden),
             "last block's backward": in_block(saved, earlier),
-            "first block's backward": in_block(0, gradients),
+            "first block's backward": in_block(
+                min(saved, kept) * (options.activations == "keep"), gradients
+            ),
         }
         host = inputs * (options.activations == "offload")
         if options.cpu_offload:
@@ -113,10 +125,16 @@ class Planner:
         traffic = passes * (root + sum(end_sizes) + 2 * sum(blocks)) if shards > 1 else 0
         return Plan(state, moments, traffic, host)
 
+    def _stays_whole(self, parameter: torch.Tensor) -> bool:
+        alone = self._ranks == 1
+        return self._replicated and (alone or parameter.requires_grad or parameter.dim() < 2)
+
     def _shard_bytes(self, parameter: torch.Tensor, packed: bool) -> int:
         """As gathered: in the compute type, and padded to whole rows on every rank."""
         is_packed = packed and isinstance(parameter, NF4Tensor)
         total = parameter.packed.numel() if is_packed else parameter.numel() * self._width  # type: ignore[attr-defined]
+        if self._stays_whole(parameter):
+            return total
         rows = len(parameter)
         return total // rows * math.ceil(rows / self._options.shard_size)
 
@@ -128,13 +146,28 @@ class Planner:
         if experts := getattr(config, "num_experts_per_tok", None):
             inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
         attention = heads and 4 * heads * (getattr(config, "head_dim", None) or hidden // heads)
-        if self._options.compile:
+        if self._fused:
+            keys = getattr(config, "num_key_value_heads", None) or heads
+            joint = attention // 4 * (heads + 2 * keys) // heads  # Queries, keys and values.
+            normed = any(name.endswith("q_norm") for name, _ in self._blocks[0].named_modules())
+            kept = width * (3 * inner + joint * (1 + normed) + attention // 4 + 4 * hidden)
+            # The gate's backward holds one more tensor of the MLP's width, and writes two.
+            return kept, kept + width * (2 * inner + hidden)
+        if self._options.compile and not self._options.compute:
             # One fused kernel reads six tensors of the MLP's width and writes five.
             kept = width * (5 * inner + attention + 4 * hidden)
             return kept, kept + width * (6 * inner + 2 * hidden)
         # Each of the two norms keeps its input in fp32 and its output.
         kept = width * (4 * inner + attention + 2 * hidden) + 2 * 4 * hidden
         return kept, kept + width * (2 * inner + hidden)
+
+
+def _describe_auto(config: Any, options: Options) -> list[str]:
+    kept = Planner(config, replace(options, activations="keep"), options.plan or 1).plan()
+    return [
+        "This is the least that --activations auto needs. It spends what else is free on speed:",
+        f"{kept.peak / GIB:.2f} GiB keeps all activations, and more keeps gathered weights.",
+    ]
 
 
 def describe(config: Any, options: Options) -> str:
@@ -155,5 +188,6 @@ def describe(config: Any, options: Options) -> str:
             *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in rows.items()),
             "",
             "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
+            *(_describe_auto(config, options) if options.activations == "auto" else ()),
         ]
     )

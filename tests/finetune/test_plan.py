@@ -1,29 +1,34 @@
-import numpy as np
 import pytest
 import torch.distributed as dist
 
-from benchmarks.finetune import CASES, Case, random_row, simulated_stepper
-from benchmarks.models import CountingAllGather
-from shardq.finetune import main
+from benchmarks.contenders import Load
+from benchmarks.finetune import CASES
+from benchmarks.models import CountingAllGather, config_of
+from benchmarks.simulated import Command, options_for
+from shardq.finetune import arrangement, main
 from shardq.finetune.plan import Planner
+from shardq.parallel.shards import local
 
 
-def test_planned_shards_and_traffic_are_the_real_ones():
-    case = Case("tiny", ranks=3, rows=2, flags="--micro-batch-size 1 --dtype fp32", tiny=True)
+@pytest.mark.parametrize("replicated", [True, False])
+def test_planned_shards_and_traffic_are_the_real_ones(monkeypatch, replicated):
+    monkeypatch.setattr(arrangement, "_MOST_REPLICATED_BYTES", replicated << 30)
+    load, flags = Load(2, 32, "recompute"), "--micro-batch-size 1 --dtype fp32"
     try:
-        stepper = simulated_stepper(case)
+        command = Command("tiny", 3, flags)
+        stepper = command.stepper(load)
         gathered = CountingAllGather(stepper.model.module)
-        stepper.train([random_row([32], 512, np.random.default_rng(0))] * 6, 1e-3)
+        stepper.train([command.samples([32])] * 6, 1e-3)
     finally:
         dist.destroy_process_group()
-    plan = Planner(case.config(), case.options(), case.ranks).plan()
+    plan = Planner(command.config, options_for(load, 3, flags), 3).plan()
     assert plan.gathered == gathered.bytes
-    shards = [p.to_local() for p in stepper.model.module.parameters() if not p.requires_grad]
+    shards = [local(p) for p in stepper.model.module.parameters() if not p.requires_grad]
     assert plan.resident["weight shards"] == sum(getattr(s, "packed", s).nbytes for s in shards)
 
 
 def test_plan_reads_only_the_config(tmp_path, capsys):
-    CASES["eager"].config().save_pretrained(tmp_path)
+    config_of("llama-3-8b").save_pretrained(tmp_path)
     assert main(["--model", str(tmp_path), "--plan", "8"]) == 0
     lines = capsys.readouterr().out.splitlines()
     table = {line[:24].strip(): line[24:].split() for line in lines}
@@ -47,6 +52,4 @@ MEASURED = {
 
 @pytest.mark.parametrize("name", MEASURED)
 def test_plan_is_within_a_tenth_of_the_measured_peak(name):
-    case = CASES[name]
-    plan = Planner(case.config(), case.options(), case.ranks).plan()
-    assert plan.peak / 2**30 == pytest.approx(MEASURED[name], rel=0.1)
+    assert CASES[name].plan().peak / 2**30 == pytest.approx(MEASURED[name], rel=0.1)

@@ -57,8 +57,12 @@ def decode_tile(
     if SPAN == 8:
         weights = _decode_byte(table, words >> (column % 32).to(tl.int32), scale)
     else:
-        later = _scale(start, tl.minimum(block + 1, last_block), LAYOUT) if block_size == 16 else scale
+        later = (
+            _scale(start, tl.minimum(block + 1, last_block), LAYOUT) if block_size == 16 else scale
+        )
         even = tl.join(_decode_byte(table, words, scale), _decode_byte(table, words >> 16, later))
-        odd = tl.join(_decode_byte(table, words >> 8, scale), _decode_byte(table, words >> 24, later))
+        odd = tl.join(
+            _decode_byte(table, words >> 8, scale), _decode_byte(table, words >> 24, later)
+        )
         weights = tl.permute(tl.join(even, odd), (0, 3, 4, 1, 2))
     return tl.reshape(weights, (HEIGHT * WIDTH // SPAN, SPAN))

@@ -1,0 +1,174 @@
+"""A training step as each library runs it. This module leaves transformers for them to import."""
+
+from __future__ import annotations
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.report import default_device
+
+GIB = 1 << 30
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one rank does in a step."""
+
+    sequences: int
+    length: int
+    activations: str
+    compute: str | None = None
+    samples: int = 1  # In each sequence, of mixed lengths.
+    compile: bool | None = None
+
+    def sample_lengths(self) -> list[np.ndarray]:
+        random = np.random.default_rng(0)
+        places = np.arange(2, self.length - 1, 2)
+        cuts = (random.choice(places, self.samples - 1, False) for _ in range(self.sequences))
+        return [np.diff([0, *sorted(some), self.length]) for some in cuts]
+
+
+class Contender:
+    def prepare(self, load: Load) -> Callable[[], float]:
+        """A function that takes one optimizer step and returns its loss."""
+        raise NotImplementedError
+
+    def measure(self, load: Load, steps: int, warmup: int = 3) -> dict[str, Any]:
+        gpu, began = torch.cuda.is_available(), time.perf_counter()
+        step, times = self.prepare(load), []
+        try:
+            step()
+            facts: dict[str, Any] = {"first step s": time.perf_counter() - began}
+            for _ in range(warmup - 1):
+                step()
+            if gpu:
+                torch.cuda.reset_peak_memory_stats()
+            for _ in range(steps):
+                began = time.perf_counter()
+                facts["loss"] = step()
+                times.append(1e3 * (time.perf_counter() - began))
+            if not math.isfinite(facts["loss"]):
+                raise FloatingPointError(f"the loss is {facts['loss']}")
+            facts |= {"ms": statistics.median(times), "spread ms": max(times) - min(times)}
+            if gpu:
+                facts["GiB"] = torch.cuda.max_memory_allocated() / GIB
+                facts["reserved GiB"] = torch.cuda.max_memory_reserved() / GIB
+            return facts
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def profile(self, load: Load) -> dict[str, float]:
+        """A step's milliseconds on the GPU, by kernel."""
+        step = self.prepare(load)
+        step(), step()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+            step()
+        torch.cuda.empty_cache()
+        kernels = sorted(run.key_averages(), key=lambda kernel: -kernel.device_time_total)
+        return {f"{k.key[:70]} x{k.count}": k.device_time_total / 1e3 for k in kernels}
+
+    def longest(self, gib: float, activations: str) -> dict[str, Any]:
+        """The longest sample that trains under a cap: extrapolated, then lowered until it runs."""
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(gib * GIB / total)
+        low, high = (self.measure(Load(1, n, activations), 1, 1)["GiB"] for n in (16384, 24576))
+        length = int(24576 + 8192 * (0.98 * gib - high) / (high - low))
+        while True:
+            length = length // 1024 * 1024
+            try:
+                self.prepare(Load(1, length, activations))()
+                return {"tokens": length, "GiB": torch.cuda.max_memory_allocated() / GIB}
+            except torch.OutOfMemoryError:
+                length = int(0.95 * length)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+class Loop(Contender):
+    """The loop that a user writes: forward with labels, backward, clipping and AdamW."""
+
+    autocast = False
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.train()
+        self.trained = [p for p in model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
+
+    def prepare(self, load: Load) -> Callable[[], float]:
+        device = default_device()
+        ids = torch.randint(self.model.config.vocab_size, (load.sequences, load.length))
+        inputs = {"input_ids": ids, "labels": ids}
+        if load.samples > 1:
+            positions = [np.concatenate([*map(np.arange, some)]) for some in load.sample_lengths()]
+            inputs["position_ids"] = torch.from_numpy(np.stack(positions))
+            inputs["labels"] = ids.masked_fill(inputs["position_ids"] == 0, -100)
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+
+        def step() -> float:
+            self.optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, enabled=self.autocast):
+                loss = self.model(**inputs, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+            self.optimizer.step()
+            return loss.item()
+
+        return step
+
+
+def _wait_for(folder: Path) -> str:
+    while not (folder / "config.json").exists():
+        time.sleep(0.2)
+    return str(folder)
+
+
+class Unsloth(Loop):
+    autocast = True
+
+    def __init__(self, folder: Path, checkpointing: bool | str, length: int = 2048) -> None:
+        from unsloth import FastLanguageModel
+
+        setting = {"use_gradient_checkpointing": checkpointing, "max_seq_length": length}
+        model, _ = FastLanguageModel.from_pretrained(
+            _wait_for(folder), load_in_4bit=True, dtype=torch.bfloat16, **setting
+        )
+        lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
+        super().__init__(FastLanguageModel.get_peft_model(model, **lora, **setting))
+
+
+class Liger(Loop):
+    """bitsandbytes with all of Liger's kernels. Adapters are in bf16, which spares PEFT's casts."""
+
+    def __init__(self, folder: Path) -> None:
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM
+        from peft import LoraConfig, get_peft_model
+        from transformers import BitsAndBytesConfig
+
+        nf4 = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16,
+        )
+        model = AutoLigerKernelForCausalLM.from_pretrained(
+            _wait_for(folder), quantization_config=nf4, dtype=torch.bfloat16, device_map={"": 0}
+        )
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
+        super().__init__(get_peft_model(model, lora, autocast_adapter_dtype=False))
+
+    def prepare(self, load: Load) -> Callable[[], float]:
+        self.model.gradient_checkpointing_disable()
+        if load.activations != "keep":
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        return super().prepare(load)

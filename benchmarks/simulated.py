@@ -1,0 +1,92 @@
+"""shardq as rank 0 of a simulated world, with random weights: the command's step, and a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import shardq
+from benchmarks import models
+from benchmarks.contenders import Contender, Load, Loop
+from benchmarks.report import default_device
+from shardq.finetune.arrangement import build_options
+from shardq.finetune.model import Model
+from shardq.finetune.options import Options, fit_hardware, parse
+from shardq.finetune.step import Stepper
+from shardq.hf.build import build
+from shardq.parallel import shards
+
+
+def options_for(load: Load, ranks: int, flags: str = "") -> Options:
+    sizes = f"--batch-size {load.sequences * ranks} --micro-batch-size {load.sequences}"
+    modes = f"--seq-len {load.length} --activations {load.activations} --lr 1e-5"
+    modes += f" --compute {load.compute}" if load.compute else ""
+    modes += {None: "", True: " --compile", False: " --no-compile"}[load.compile]
+    return fit_hardware(parse(f"{sizes} {modes} {flags}".split()), ranks, gpu=True)
+
+
+@torch.no_grad()
+def _fill_randomly(module: Any, device: torch.device) -> Any:
+    """Packed weights repeat a few quantized rows; quantizing all of them would take minutes."""
+    module.to_empty(device=device)
+    for name, parameter in module.named_parameters():
+        shard = shards.local(parameter)
+        if isinstance(shard, shardq.NF4Tensor):
+            tile = shardq.to_nf4(0.02 * torch.randn(509, shard.shape[-1], device=device)).packed
+            shard.packed.copy_(tile[torch.arange(len(shard.packed), device=device) % len(tile)])
+        elif "norm" in name:
+            shard.fill_(1)
+        else:
+            shard.normal_(std=0.002 if "lora_B" in name else 0.02)
+    body = module.get_base_model().model
+    body.rotary_emb = type(body.rotary_emb)(body.config).to(device)
+    models.keep_gradients_local(module)
+    return module
+
+
+class Command(Contender):
+    """What the command builds, from a config instead of a checkpoint."""
+
+    def __init__(self, shape: str, ranks: int, flags: str = "") -> None:
+        self.config, self.ranks, self.flags = models.config_of(shape), ranks, flags
+        self.device = default_device()
+        models.simulated_world(ranks, self.device)
+        options = options_for(Load(1, 32, "recompute"), ranks, flags)
+        module = build(self.config, **build_options(options, self.config, self.device))
+        self.module = _fill_randomly(module, self.device)
+
+    def stepper(self, load: Load) -> Stepper:
+        options = options_for(load, self.ranks, self.flags)
+        return Stepper(Model(self.module, options, self.device), options)
+
+    def samples(self, lengths: Any) -> list[Any]:
+        random, words = np.random.default_rng(0), self.config.vocab_size
+        return [(random.integers(words, size=n), np.ones(n, bool)) for n in lengths]
+
+    def prepare(self, load: Load) -> Callable[[], float]:
+        stepper = self.stepper(load)
+        step = [self.samples(own) for own in load.sample_lengths() for _ in range(self.ranks)]
+        # The fake group's all-reduce adds nothing, which leaves this rank's share of the loss.
+        return lambda: stepper.train(step, 1e-5)[0] * self.ranks
+
+
+class Optimized(Loop):
+    """`from_pretrained` with `replicate_adapter=True`, then `optimize_`."""
+
+    def __init__(self, shape: str, ranks: int, replicate_adapter: bool = True) -> None:
+        module = build(
+            models.config_of(shape),
+            peft_config=models.lora_config(),
+            mesh=models.simulated_world(ranks, default_device()),
+            dtype=torch.bfloat16,
+            replicate_adapter=replicate_adapter,
+        )
+        super().__init__(_fill_randomly(module, default_device()))
+
+    def prepare(self, load: Load) -> Callable[[], float]:
+        settings: Any = {"activations": load.activations, "compute": load.compute}
+        shardq.optimize_(self.model, compile=load.compile, **settings)
+        return super().prepare(load)
