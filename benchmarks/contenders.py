@@ -46,6 +46,9 @@ class Contender:
     def measure(self, load: Load, steps: int, warmup: int = 3) -> dict[str, Any]:
         gpu, began = torch.cuda.is_available(), time.perf_counter()
         step, times = self.prepare(load), []
+        if gpu:  # As in a new process: shardq reads the peak to see what is free.
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
         try:
             step()
             facts: dict[str, Any] = {"first step s": time.perf_counter() - began}
@@ -71,7 +74,9 @@ class Contender:
     def profile(self, load: Load) -> dict[str, float]:
         """A step's milliseconds on the GPU, by kernel."""
         step = self.prepare(load)
-        step(), step()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        step(), step(), step()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
             step()
         torch.cuda.empty_cache()

@@ -114,7 +114,9 @@ def compare_steps(args: Any, workers: dict[str, Worker], report: Report) -> None
             if library.startswith("Unsloth"):
                 unsloth[name] = min(unsloth.get(name, facts["ms"]), facts["ms"])
             row = {"library": library, "load": name, "samples a sequence": load.samples}
-            row |= {key: facts.get(key) for key in ("ms", "spread ms", "GiB", "loss")}
+            row |= {
+                key: facts.get(key) for key in ("ms", "spread ms", "GiB", "reserved GiB", "loss")
+            }
             row["tokens/s"] = 1e3 * load.sequences * load.length / facts["ms"]
             baseline = unsloth.get(name if name in unsloth else "8192 recomputed")
             speed = None if library in RIVALS else ratio(baseline, facts["ms"])

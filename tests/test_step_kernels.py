@@ -92,6 +92,14 @@ def test_int8_product(device, dtype, tokens, outputs, inputs, rank):
     assert_close(*outs)
 
 
+@pytest.mark.parametrize(("width", "offset"), [(4096, 0.0), (70, 1.0)])
+def test_norm(device, dtype, width, offset):
+    input, grad = torch.randn(2, 3, 2, width, dtype=dtype, device=device)
+    arguments = (input, torch.randn(width, dtype=dtype, device=device), (0.1, offset))
+    assert_close(*(k.norm_forward(*arguments) for k in (fast, reference)))
+    assert_close(*(k.norm_backward(*arguments, grad) for k in (fast, reference)))
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("width", [7, 2500])
 def test_gate(device, dtype, width, activation):

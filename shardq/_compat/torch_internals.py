@@ -20,6 +20,9 @@ NoSubclassFunctions = find("torch:_C.DisableTorchFunctionSubclass")
 is_view = find("torch:Tensor._is_view")
 map_instances = find("torch.utils._pytree:tree_map_only")
 allocate_on_current_gpu = find("torch:_C._dynamo.guards._empty_strided_cuda")
+# These loop in C++, which matters with hundreds of small tensors.
+flatten = find("torch._utils:_flatten_dense_tensors")
+unflatten = find("torch._utils:_unflatten_dense_tensors")
 _leaves = find("torch.utils._pytree:tree_leaves")
 _make_wrapper = find("torch:Tensor._make_wrapper_subclass")
 _functorch_active = find("torch:_C._are_functorch_transforms_active")
@@ -116,6 +119,11 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
 
 
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The dictionary itself in which a module holds its own parameters."""
+    return module._parameters
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -206,6 +214,11 @@ def reduces_gradients(model: nn.Module) -> bool:
     """False after FSDP2's `set_requires_gradient_sync(False)`, which has no getter."""
     states = (m._get_fsdp_state() for m in model.modules() if hasattr(m, "_get_fsdp_state"))  # type: ignore[operator]
     return next((group.reduce_grads for state in states for group in _fsdp_groups(state)), True)
+
+
+def fsdp_unit_of(module: Any) -> int:
+    """Equal for modules that went into one `fully_shard` call as a list."""
+    return id(module._get_fsdp_state())
 
 
 def reshards_after_forward(module: Any) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from shardq.data.corpus import Corpus, cached
 from shardq.data.tokens import Encoded
@@ -111,6 +112,17 @@ class MicroBatch:
     input_ids: torch.Tensor
     position_ids: torch.Tensor  # They restart with each sample.
     labels: torch.Tensor  # The token where it is a target, and IGNORED elsewhere.
+
+    def padded(self, step: int, most: int) -> MicroBatch:
+        """With a length that is a multiple of `step`, or `most`. Padding goes on from a sample."""
+        length = self.input_ids.shape[1]
+        extra = min(math.ceil(length / step) * step, most) - length
+        later = self.position_ids[:, -1:] + torch.arange(1, extra + 1)
+        return MicroBatch(
+            F.pad(self.input_ids, (0, extra)),
+            torch.cat([self.position_ids, later], 1),
+            F.pad(self.labels, (0, extra), value=IGNORED),
+        )
 
     def to(self, device: torch.device) -> MicroBatch:
         return MicroBatch(*(t.to(device, non_blocking=True) for t in vars(self).values()))

@@ -19,6 +19,8 @@ from shardq.finetune.options import Options
 
 _FP16_LOSS_SCALE = 4096.0
 _FINAL_RATE = 0.1
+# Lengths are rounded up to this, so that few shapes share CUDA graphs and cuDNN's plans.
+_LENGTH_STEP = 256
 
 
 def learning_rate(options: Options, step: int, total: int) -> float:
@@ -85,6 +87,8 @@ class Stepper:
             self.poll()
             # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
             self._reduce_gradients(batch is batches[-1] or options.cpu_offload)
+            if device.type == "cuda":
+                batch = batch.padded(_LENGTH_STEP, options.seq_len)
             loss = self.model.loss(batch.to(device))
             # Gradients are averaged over the ranks; the factor turns that into a sum.
             (loss * (self.loss_scale * ranks / targets)).backward()

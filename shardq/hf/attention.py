@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -21,6 +22,7 @@ from shardq.nn.attention import packed_attention
 PACKED = "shardq_packed"
 # A keyword that asks for transformers' mask, since the outputs at padded positions will be used.
 KEEP_MASK = "shardq_keep_mask"
+_FEWEST_BOUNDARIES = 16
 # Models that pass their window to the attention function. Others keep it, or more, in the mask.
 MASKLESS_MODELS = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma3_text"),
@@ -92,6 +94,9 @@ def replace_mask(config: Any, kwargs: dict[str, Any], compiled: bool) -> None:
     boundaries = None
     if starts[:, 1:].any():
         offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
+        # Empty samples fill it up to one of a few sizes, since each size has its own CUDA graph.
+        size = max(1 << (len(offsets) - 1).bit_length(), _FEWEST_BOUNDARIES)
+        offsets = F.pad(offsets, (0, size - len(offsets)), value=starts.numel())
         boundaries = offsets.int().to(device, non_blocking=True)
         if compiled:
             torch_internals.vary_length(boundaries)

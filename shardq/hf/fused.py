@@ -15,7 +15,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -32,7 +31,7 @@ from shardq.kernels.step import reference
 from shardq.nn.gate import Activation, gated
 from shardq.nn.heads import split_heads
 from shardq.nn.lora import project
-from shardq.nn.precision import autocast_off
+from shardq.nn.norm import rms_norm
 from shardq.tensor.nf4 import NF4Tensor
 
 # All that the attention layers below refer to. A name beyond these is a feature that we would drop.
@@ -51,7 +50,7 @@ def _code(kind: type) -> tuple[Any, ...]:
     return (code.co_code, code.co_names, code.co_consts) if code else ()
 
 
-def _is_like(module: Any, *kinds: type) -> bool:
+def is_like(module: Any, *kinds: type) -> bool:
     return _code(type(module)) in map(_code, kinds)
 
 
@@ -96,25 +95,24 @@ def _feed_forward(module: Any, x: Tensor) -> Tensor:
 
 def _norm_settings(module: Any) -> tuple[float, float] | None:
     """The epsilon of an RMS norm, and what it adds to its weight."""
-    if _is_like(module, llama.LlamaRMSNorm):
+    if is_like(module, llama.LlamaRMSNorm):
         return module.variance_epsilon, 0.0
     # Its forward leaves the norm itself to a method, in which other families differ.
-    if _is_like(module, gemma3.Gemma3RMSNorm) and type(module).__name__.startswith("Gemma"):
+    if is_like(module, gemma3.Gemma3RMSNorm) and type(module).__name__.startswith("Gemma"):
         return module.eps, 1.0
     return None
 
 
 def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight, (epsilon, offset) = module.weight, module._shardq_norm
+    weight = module.weight
     if (
-        not module._shardq_fused.serves(module, hidden_states)
+        type(weight) is not nn.Parameter
+        or weight.requires_grad
         or weight.dtype != hidden_states.dtype
+        or not module._shardq_fused.serves(module, hidden_states)
     ):
         return _stock(module, hidden_states)
-    with autocast_off(hidden_states.device.type):
-        normed = F.rms_norm(hidden_states, weight.shape, None if offset else weight, epsilon)
-        # One plus the weight would lose the weight's low bits.
-        return torch.addcmul(normed, normed, weight) if offset else normed
+    return rms_norm(hidden_states, weight, *module._shardq_norm)
 
 
 def _head_norms(module: Any) -> reference.HeadNorms | None:
@@ -187,11 +185,11 @@ def _turns_like_llama(family: str) -> bool:
 
 def _prepare_attention(module: Any) -> bool:
     normed = (qwen3.Qwen3Attention, gemma3.Gemma3Attention)
-    if _is_like(module, qwen2.Qwen2Attention, *normed):
+    if is_like(module, qwen2.Qwen2Attention, *normed):
         window_of = module
-    elif _is_like(module, mistral.MistralAttention):
+    elif is_like(module, mistral.MistralAttention):
         window_of = module.config
-    elif _is_like(module, llama.LlamaAttention):
+    elif is_like(module, llama.LlamaAttention):
         window_of = None
     else:
         return False
@@ -204,7 +202,7 @@ def _prepare_attention(module: Any) -> bool:
     ):
         return False
     eager = sys.modules[family].eager_attention_forward
-    module._shardq_attention = _is_like(module, *normed), window_of, eager
+    module._shardq_attention = is_like(module, *normed), window_of, eager
     return True
 
 
@@ -217,7 +215,7 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
     if norm := _norm_settings(module):
         module._shardq_norm = norm
         return _rms_norm
-    if _is_like(module, llama.LlamaMLP) and (activation := _activation_of(module.act_fn)):
+    if is_like(module, llama.LlamaMLP) and (activation := _activation_of(module.act_fn)):
         module._shardq_activation = activation
         return _feed_forward
     return _attention if _prepare_attention(module) else None

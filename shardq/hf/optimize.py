@@ -17,6 +17,7 @@ from shardq.hf import attention, fused, tree
 from shardq.hf.build import block_places
 from shardq.hf.loss import ChunkedLoss, use_chunked_loss_
 from shardq.hf.projections import FusedLayers
+from shardq.hf.recipes import recipe_of
 from shardq.kernels.step import has_triton
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.training.blocks import Activations, BlockRunner, BlockSettings
@@ -57,7 +58,8 @@ def optimize_(
     Args:
         activations: "keep" them for backward; "recompute" them from each block's input; also
             "offload" that input to the host; or, with "auto", keep as many as the GPU has room for.
-        compile: Whether to compile blocks that have no fused kernels. None: where that pays.
+        compile: Whether to replay fused blocks from CUDA graphs, and compile other blocks.
+            None does so where it pays.
         compute: "int8" runs the frozen weights' products in 8 bits while training.
     """
     base = tree.base_model(model) if isinstance(model, nn.Module) else model
@@ -78,7 +80,8 @@ def optimize_(
         devices = {p.device for block in stack for p in block.parameters()}
         measured = index == 0 and len(devices) == 1
         own = "recompute" if activations == "auto" and not measured else activations
-        settings = BlockSettings(own, compiles and index == 0, compile is None, _is_cache)
+        describe = recipe_of if measured and compile is not False else None
+        settings = BlockSettings(own, compiles and index == 0, compile is None, _is_cache, describe)
         inner = [torch_internals.unwrap(block) for block in stack]
         runners.append(BlockRunner(inner, settings, Gathers(model, stack)))
         if not hasattr(owner, "_shardq_stack"):

@@ -24,7 +24,7 @@ class FusedLayers:
 
     def __init__(self, int8: bool) -> None:
         self.int8 = int8
-        self._peaks: dict[tuple[nn.Module, str], WeightPeaks] = {}
+        self._peaks: dict[nn.Module, dict[str, WeightPeaks]] = {}
         self._layers: list[nn.Module] = []
         self._versions: list[tuple[int, int]] = []
 
@@ -40,8 +40,11 @@ class FusedLayers:
     def peaks_for(self, module: nn.Module, key: str) -> WeightPeaks | None:
         """None means 16 bits, as in evaluation. A reference pass in training takes 8 too."""
         if self.int8 and (module.training or torch.is_grad_enabled()):
-            return self._peaks.setdefault((module, key), {})
+            return self._peaks.setdefault(module, {}).setdefault(key, {})
         return None
+
+    def known_peaks(self, module: nn.Module) -> list[WeightPeaks]:
+        return list(self._peaks.get(module, {}).values())
 
     def watch(self, model: nn.Module) -> None:
         self._layers = [module for module in model.modules() if type(module) is nn.Linear]

@@ -30,6 +30,23 @@ def fits(weights: Sequence[NF4Tensor]) -> bool:
     return whole and max(sizes[0], sum(sizes[1:])) <= _MOST_TERMS
 
 
+def _lines_of(weights: Sequence[NF4Tensor], peaks: Tensor, transposed: bool) -> Sequence[Tensor]:
+    """Each weight's part of `peaks`. Transposed, they lie side by side and share all lines."""
+    rows = [weight._rows.shape[0] for weight in weights]
+    return [peaks] * len(rows) if transposed else peaks.split_with_sizes(rows)
+
+
+def _measure(weights: Sequence[NF4Tensor], like: Tensor, known: WeightPeaks) -> None:
+    known.clear()
+    sizes = (sum(weight._rows.shape[0] for weight in weights), weights[0]._format.columns)
+    for transposed, size in zip((False, True), sizes, strict=True):
+        peaks = like.new_full((size,), SMALLEST_PEAK, dtype=torch.float32)
+        for weight, own in zip(weights, _lines_of(weights, peaks, transposed), strict=True):
+            measure = kernels_for(like).measure_weight
+            measure(weight._rows, weight._format, like.dtype, transposed, own)
+        known[transposed, like.dtype] = peaks
+
+
 def product(
     input: Tensor,
     weights: Sequence[NF4Tensor],
@@ -39,21 +56,15 @@ def product(
     out: Tensor,
 ) -> None:
     """Write `input @ cat(weights).T`, or `input @ cat(weights)`, plus `thin[0] @ thin[1].T`."""
-    kernels, dtype = kernels_for(input), input.dtype
-    rows = [weight._rows.shape[0] for weight in weights]
-    peaks = known_peaks.get((transposed, dtype))
-    known = peaks is not None and peaks.device == input.device
-    if peaks is None or not known:
-        peaks = input.new_full((out.shape[1],), SMALLEST_PEAK, dtype=torch.float32)
-    own_peaks = [peaks] * len(rows) if transposed else peaks.split_with_sizes(rows)
-    if not known:
-        for weight, own in zip(weights, own_peaks, strict=True):
-            kernels.measure_weight(weight._rows, weight._format, dtype, transposed, own)
-        known_peaks[transposed, dtype] = peaks
-
+    kernels, key = kernels_for(input), (transposed, input.dtype)
+    if key not in known_peaks or known_peaks[key].device != input.device:
+        _measure(weights, input, known_peaks)
+    peaks = known_peaks[key]
     left, left_peaks = kernels.round_to_int8(input)
     right = left.new_empty(out.shape[1], input.shape[1])
-    parts = right.split_with_sizes(rows, int(transposed))
-    for weight, own, part in zip(weights, own_peaks, parts, strict=True):
-        kernels.decode_to_int8(weight._rows, weight._format, dtype, transposed, own, part)
+    parts = right.split_with_sizes([w._rows.shape[0] for w in weights], int(transposed))
+    for weight, own, part in zip(
+        weights, _lines_of(weights, peaks, transposed), parts, strict=True
+    ):
+        kernels.decode_to_int8(weight._rows, weight._format, input.dtype, transposed, own, part)
     kernels.int8_product(left, left_peaks, right, peaks, thin, out)

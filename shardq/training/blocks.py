@@ -10,12 +10,13 @@ from types import MethodType
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shardq._compat import torch_internals
 from shardq.training.budget import Budget
 from shardq.training.gathers import Gathers
+from shardq.training.graphs import Graphs, Recipe
 from shardq.training.offload import Offloader
 
 Activations = Literal["auto", "keep", "recompute", "offload"]
@@ -29,6 +30,8 @@ class BlockSettings:
     compile_is_optional: bool = False
     # Whether an argument is state that a block updates, such as a cache. It cannot run twice then.
     is_state: Callable[[Any], bool] = lambda argument: False
+    # With this, blocks that it can describe are replayed from CUDA graphs where that pays.
+    describe: Callable[[Any, dict[str, Any]], Recipe | None] | None = None
 
 
 def _plain(block: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +56,9 @@ class BlockRunner:
         self.budget = Budget(len(blocks), gathers) if settings.activations == "auto" else None
         self.kept = len(blocks) if settings.activations == "keep" else 0
         self._offloader = Offloader()
+        # Offloading is chosen for the least memory, and graphs hold some.
+        replays = settings.activations != "offload" and not settings.compile
+        self.graphs = Graphs(settings.describe) if replays and settings.describe else None
         self._plain, self._recomputed = _plain, _recomputed
         if settings.compile:
             # The block is an argument of these functions, so all blocks share their code.
@@ -80,16 +86,33 @@ class BlockRunner:
         hidden, *rest = args
         if self.settings.compile and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # Or this block would be compiled apart.
-        if block._shardq_index == 0 and self.budget is not None:
-            self.kept = self.budget.begin(hidden)
+        if block is self.blocks[0] and self.graphs is not None:
+            self.graphs.count_pass(block, hidden)
+        if block is self.blocks[0] and self.budget is not None:
+            self.kept = self.budget.begin(hidden, self.graphs.pooled_bytes if self.graphs else 0)
         output = self._run(block, hidden, *rest, **kwargs)
-        if self.budget is not None and block is self.blocks[-1]:
-            self.budget.end_with_backward(output)
+        last = output if isinstance(output, Tensor) else output[0]
+        if block is self.blocks[-1] and last.requires_grad:
+            end = partial(self._end_pass, hidden.shape, hidden.device)
+            last.register_hook(lambda _: torch_internals.after_backward(end))
         return output
 
-    def _run(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _end_pass(self, shape: torch.Size, device: torch.device) -> None:
+        if self.budget is not None:
+            self.budget.end_pass()
+        if self.graphs is not None:
+            self.graphs.end_pass(shape, device)
+
+    def _run(self, block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The last blocks keep their activations, since backward frees those first.
-        if block._shardq_index >= len(self.blocks) - self.kept:  # type: ignore[operator]
+        keeps = block._shardq_index >= len(self.blocks) - self.kept
+        if self.graphs is not None and not (args or (self.budget and self.budget.is_measuring)):
+            output = self.graphs.run(
+                _plain, block, hidden, kwargs, "kept" if keeps else "recomputed"
+            )
+            if output is not None:
+                return output
+        if keeps:
             return self._plain(block, hidden, *args, **kwargs)
         if self.budget is not None:
             run, watch = partial(self._plain, block, **kwargs), self.budget.watch_recomputing

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from shardq import _world
-from shardq._compat import torch_internals
 from shardq.training.gathers import Gathers
 
 # Left free, for fragmentation and for what varies between batches of one shape.
@@ -34,6 +33,11 @@ class GpuGauge:
 
     def peak(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
+
+    def pooled(self) -> int:
+        """Free within CUDA graphs' pools, where nothing else can use it."""
+        segments = (s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"]))
+        return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
 
     def usable(self) -> float:
         free, total = torch.cuda.mem_get_info(self.device)
@@ -79,7 +83,7 @@ class Budget:
         self._gauge: Any = None
         self._open = False
 
-    def begin(self, hidden: Tensor) -> int:
+    def begin(self, hidden: Tensor, pooled_bytes: int) -> int:
         """The number of blocks that keep their activations in this forward. A collective."""
         self._gauge = gauge = gauge_for(hidden.device)
         if gauge is None or self._open:  # An earlier forward of this pass has had the memory.
@@ -90,28 +94,27 @@ class Budget:
         kept = held = 0
         if known:
             like = min(known, key=lambda measured: measured.tokens)
-            room = gauge.usable() - gauge.allocated() + self._gathers.held_over_bytes - like.working
+            room = gauge.usable() - pooled_bytes - gauge.allocated() - like.working
+            room += self._gathers.held_over_bytes
             block = max(like.block * tokens / like.tokens, 1)
             kept = min(max(int(room / block), 0), self._blocks)
-            held = max(int((room - kept * block) / max(self._gathers.block_bytes, 1)), 0)
+            held = max(int((room - kept * block) / max(self._gathers.unit_bytes, 1)), 0)
         kept, held = self._gathers.agree([kept, held], hidden.device)
         self._gathers.hold(held)
         if not known:
             self._measuring = _Pass(tokens, length, gauge.allocated(), gauge.peak())
         return kept
 
+    @property
+    def is_measuring(self) -> bool:
+        return self._measuring is not None
+
     def watch_recomputing(self) -> tuple[Any, Any]:
         """A `context_fn` for `checkpoint`."""
         measuring = self._measuring
         return nullcontext(), _Weighing(self._gauge, measuring) if measuring else nullcontext()
 
-    def end_with_backward(self, output: Any) -> None:
-        """`output` is the last block's."""
-        hidden = output if isinstance(output, Tensor) else output[0]
-        if self._open and hidden.requires_grad:
-            hidden.register_hook(lambda _: torch_internals.after_backward(self._end))
-
-    def _end(self) -> None:
+    def end_pass(self) -> None:
         ended, self._measuring, self._open = self._measuring, None, False
         self._gathers.release()
         if ended is None or not ended.block:

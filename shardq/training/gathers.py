@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -38,33 +38,39 @@ class Gathers:
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._model, self._blocks = model, blocks
         self._mesh: Any = None
-        self._releasing: list[Any] = []  # The blocks that free their weights after forward.
+        self._releasing: list[Any] = []  # The units that free their weights after forward.
         self._held: list[Any] = []
-        self._held_over = 0  # Blocks whose weights the last backward left gathered.
-        self.block_bytes = 0
+        self._held_over = 0  # Units whose weights the last backward left gathered.
+        self.unit_bytes = 0
 
     def prepare(self) -> None:
         """Once the blocks are sharded, have each gathered while the one before it runs."""
         if self._mesh is not None or not isinstance(self._blocks[0], FSDPModule):
             return
-        blocks: list[Any] = [block for block in self._blocks if isinstance(block, FSDPModule)]
-        shards = [[p for p in block.parameters() if isinstance(p, DTensor)] for block in blocks]
+        # Neighbouring blocks may be gathered together, as one unit.
+        sharded = (block for block in self._blocks if isinstance(block, FSDPModule))
+        groups = [list(unit) for _, unit in groupby(sharded, torch_internals.fsdp_unit_of)]
+        shards = [
+            [p for block in group for p in block.parameters() if isinstance(p, DTensor)]
+            for group in groups
+        ]
         if not any(shards):
             return
+        units: list[Any] = [group[0] for group in groups]
         self._mesh = next(p.device_mesh for own in shards for p in own)
-        self.block_bytes = max(sum(map(_gathered_bytes, own)) for own in shards)
-        self._releasing = list(filter(torch_internals.reshards_after_forward, blocks))
-        for before, after in pairwise(blocks):
+        self.unit_bytes = max(sum(map(_gathered_bytes, own)) for own in shards)
+        self._releasing = list(filter(torch_internals.reshards_after_forward, units))
+        for before, after in pairwise(units):
             before.set_modules_to_forward_prefetch([after])
         # Left alone, backward would also gather the head and the embeddings, and use neither.
         root = next(m for m in self._model.modules() if isinstance(m, FSDPModule))
-        if root is not blocks[0]:
-            root.set_modules_to_backward_prefetch([blocks[-1]])
-        blocks[0].set_modules_to_backward_prefetch([blocks[0]])
+        if root is not units[0]:
+            root.set_modules_to_backward_prefetch([units[-1]])
+        units[0].set_modules_to_backward_prefetch([units[0]])
 
     @property
     def held_over_bytes(self) -> int:
-        return self._held_over * self.block_bytes
+        return self._held_over * self.unit_bytes
 
     def agree(self, numbers: list[int], device: torch.device) -> list[int]:
         """The least of each number over the ranks that gather together."""
@@ -76,19 +82,19 @@ class Gathers:
         return least.tolist()
 
     def hold(self, count: int) -> None:
-        """Keep the last `count` blocks' weights until backward, and on if more passes follow."""
+        """Keep the last `count` units' weights until backward, and on if more passes follow."""
         self._held = self._releasing[::-1][:count]
-        for block in self._releasing[::-1][count : self._held_over]:
-            block.reshard()
+        for unit in self._releasing[::-1][count : self._held_over]:
+            unit.reshard()
         step_goes_on = bool(self._held) and not torch_internals.reduces_gradients(self._held[0])
         self._held_over = len(self._held) * step_goes_on
-        for block in self._held:
-            block.set_reshard_after_forward(False, recurse=False)
-            block.set_reshard_after_backward(not step_goes_on, recurse=False)
+        for unit in self._held:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.set_reshard_after_backward(not step_goes_on, recurse=False)
 
     def release(self) -> None:
         """Back to the usual rules, so that evaluation and generation hold nothing."""
-        for block in self._held:
-            block.set_reshard_after_forward(True, recurse=False)
-            block.set_reshard_after_backward(True, recurse=False)
+        for unit in self._held:
+            unit.set_reshard_after_forward(True, recurse=False)
+            unit.set_reshard_after_backward(True, recurse=False)
         self._held = []

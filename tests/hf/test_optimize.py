@@ -16,56 +16,12 @@ from shardq.nn import lora
 from shardq.training import budget
 from tests.checks import relative_error
 from tests.hf import tiny
+from tests.hf.pairs import assert_alike, batch, build, pair, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardq leaves attention")
 
 WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-def build(device, kind="llama", adapter=None, dtype=torch.float32, **config):
-    torch.manual_seed(0)
-    sizes = {**tiny.FAMILIES["llama"], "initializer_range": 0.1, **config}
-    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), dtype=dtype)
-    for parameter in base.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    model = get_peft_model(shardq.quantize_(base.to(device)), tiny.lora(**adapter or {}))
-    return tiny.perturb_(model).train()
-
-
-def pair(device, *args, settings=None, **kwargs):
-    ours, stock = (build(device, *args, **kwargs) for _ in range(2))
-    return shardq.optimize_(ours, **{"activations": "recompute", **(settings or {})}), stock
-
-
-def batch(device, kind="whole"):
-    ids = tiny.TOKENS.clone()
-    inputs = {"input_ids": ids, "labels": ids.clone()}
-    padding = {"right": [9, 10, 11], "left": [0, 1], "gap": [4]}.get(kind.split()[0])
-    if padding:
-        inputs["attention_mask"] = torch.ones_like(ids)
-        inputs["attention_mask"][1, padding] = 0
-        if "scored" not in kind:
-            inputs["labels"][1, [*padding, (padding[-1] + 1) % 12]] = -100
-    if kind == "packed":
-        inputs["position_ids"] = torch.tensor([[*range(7), *range(5)], [0, 1, *range(10)]])
-    return {"use_cache": False, **{name: value.to(device) for name, value in inputs.items()}}
-
-
-def run(model, inputs):
-    torch.manual_seed(5)
-    output = model(**inputs)
-    output.loss.backward()
-    grads = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
-    model.zero_grad()
-    return output, grads
-
-
-def assert_alike(ours, stock, inputs, bound=1e-4):
-    (output, grads), (expected, expected_grads) = run(ours, inputs), run(stock, inputs)
-    assert output.loss.item() == pytest.approx(expected.loss.item(), rel=bound)
-    assert relative_error(grads, expected_grads) < bound
-    return output, expected
 
 
 @pytest.fixture
@@ -130,8 +86,14 @@ def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, kind, dtype)
 @pytest.mark.parametrize("activations", ["keep", "recompute", "offload", "auto"])
 def test_dropout_is_replayed(device, activations):
     settings = {"activations": activations}
+    # With as many key heads, a GPU runs one kernel for both models, which draws the same mask.
     ours, stock = pair(
-        device, "llama", {"lora_dropout": 0.1}, settings=settings, attention_dropout=0.1
+        device,
+        "llama",
+        {"lora_dropout": 0.1},
+        settings=settings,
+        attention_dropout=0.1,
+        num_key_value_heads=4,
     )
     for name in ("whole", "packed", "right"):
         assert_alike(ours, stock, batch(device, name))
@@ -274,13 +236,16 @@ class FakeGauge:
     """A recomputed pass peaks at 1000 bytes, and recomputing a block leaves 100 allocated."""
 
     def __init__(self):
-        self.room, self.peaks, self.readings = 0, iter([0]), 0
+        self.room, self.peaks = 0, iter([0])
 
     def allocated(self):
         return 100 * (inspect.stack(0)[1].function == "__exit__")
 
     def peak(self):
         return next(self.peaks, 1000)
+
+    def pooled(self):
+        return 0
 
     def usable(self):
         return self.room
@@ -289,7 +254,9 @@ class FakeGauge:
 def test_auto_keeps_what_fits_and_measures_larger_batches_first(device, monkeypatch, products):
     gauge = FakeGauge()
     monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
-    ours, stock = pair(device, settings={"activations": "auto"}, num_hidden_layers=4)
+    ours, stock = pair(
+        device, settings={"activations": "auto", "compile": False}, num_hidden_layers=4
+    )
 
     def recomputed(room, length=8):
         gauge.room, ids = room, tiny.TOKENS[:, :length].to(device)

@@ -129,8 +129,21 @@ def _split(joined: Tensor, counts: tuple[int, int]) -> tuple[Tensor, ...]:
     return joined.float().unflatten(-1, (sum(sizes), -1)).split(sizes, -2)
 
 
-def _inverse_rms(heads: Tensor, norms: HeadNorms) -> Tensor:
-    return (heads.square().mean(-1, keepdim=True) + norms.epsilon).rsqrt()
+def _inverse_rms(values: Tensor, epsilon: float) -> Tensor:
+    return (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+def norm_forward(input: Tensor, weight: Tensor, settings: tuple[float, float]) -> Tensor:
+    """An RMS norm. `settings` are its epsilon, and an offset to add to the weight."""
+    values = input.float()
+    return (values * _inverse_rms(values, settings[0]) * (settings[1] + weight.float())).to(input)
+
+
+def norm_backward(input: Tensor, weight: Tensor, settings: Any, grad: Tensor) -> Tensor:
+    values, grad = input.float(), grad * (settings[1] + weight.float())
+    inverse = _inverse_rms(values, settings[0])
+    along = (grad * values).mean(-1, keepdim=True) * inverse**2
+    return (inverse * (grad - values * along)).to(input)
 
 
 def heads_forward(
@@ -144,8 +157,7 @@ def heads_forward(
     *turned, value = _split(joined, counts)
     for index, heads in enumerate(turned):
         if norms is not None:
-            weight = norms.key if index else norms.query
-            heads = heads * _inverse_rms(heads, norms) * (norms.offset + weight.float())
+            heads = norm_forward(heads, norms[index], norms[2:])
         turned[index] = heads * cos.unsqueeze(2) + _swap_halves(heads) * sin.unsqueeze(2)
     return tuple(heads.to(joined.dtype, copy=True).contiguous() for heads in (*turned, value))
 
@@ -159,9 +171,7 @@ def heads_backward(
         grad = grad * cos.unsqueeze(2) - _swap_halves(grad * sin.unsqueeze(2))
         if norms is not None:
             heads = _split(joined, (grads[0].shape[2], grads[1].shape[2]))[index]
-            inverse = _inverse_rms(heads, norms)
-            grad = grad * (norms.offset + (norms.key if index else norms.query).float())
-            grad = inverse * (grad - heads * inverse**2 * (grad * heads).mean(-1, keepdim=True))
+            grad = norm_backward(heads, norms[index], norms[2:], grad)
         turned[index] = grad
     return torch.cat([*turned, value], 2).flatten(2).to(grads[0].dtype)
 

@@ -5,6 +5,7 @@ from shardq.kernels.triton.step.heads import heads_backward, heads_forward
 from shardq.kernels.triton.step.int8_product import int8_product
 from shardq.kernels.triton.step.int8_rounding import decode_to_int8, measure_weight, round_to_int8
 from shardq.kernels.triton.step.merge import decode_merged
+from shardq.kernels.triton.step.norm import norm_backward, norm_forward
 from shardq.kernels.triton.step.softmax import log_softmax_at
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "int8_product",
     "log_softmax_at",
     "measure_weight",
+    "norm_backward",
+    "norm_forward",
     "round_to_int8",
 ]

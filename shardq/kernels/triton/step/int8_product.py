@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -11,10 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from shardq.format import ceil_div
 from shardq.kernels.triton.launch import aligned
 
-# Tokens, outputs, depth, warps and stages; tuned on an H100, where two programs share a processor.
-TILE = (128, 128, 128, 4, 3)
+# Tokens, outputs, depth, warps and stages, by whether a card has 200 KiB of shared memory.
+# The large tile was tuned on an H100.
+TILES = {True: (128, 256, 128, 8, 4), False: (128, 128, 128, 4, 3)}
 # Programs walk down this many tiles of tokens at a time, so that their operands stay in the cache.
-BAND = 16
+BAND = 8
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -57,6 +60,13 @@ def product_kernel(
     out.store([first_token, first_output], result.to(out.dtype))
 
 
+@functools.cache
+def tile_for(device: torch.device) -> tuple[int, ...]:
+    if device.type != "cuda":
+        return TILES[True]  # The interpreter.
+    return TILES[torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200 << 10]
+
+
 def int8_product(
     left: Tensor,
     left_peaks: Tensor,
@@ -66,7 +76,7 @@ def int8_product(
     out: Tensor,
 ) -> None:
     """The thin factors' rank must be a multiple of 16."""
-    height, width, depth, warps, stages = TILE
+    height, width, depth, warps, stages = tile_for(out.device)
     (tokens, inputs), outputs = left.shape, right.shape[0]
     with torch.cuda.device_of(out):
         product_kernel[(ceil_div(tokens, height) * ceil_div(outputs, width),)](

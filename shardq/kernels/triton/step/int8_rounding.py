@@ -21,10 +21,9 @@ _ROTATION = tl.constexpr(reference.ROTATION)
 _SMALLEST_PEAK = tl.constexpr(reference.SMALLEST_PEAK)
 _ROUNDER = tl.constexpr(tables.ROUNDER)
 # Rotated blocks that a program holds in registers at once.
-MOST_BLOCKS = 512
-WARP_BLOCKS = 16
+_MOST_BLOCKS = 128
 # Rows, columns and warps of a program, for a weight as it is and transposed; tuned on an H100.
-TILES = {False: (32, 256, 4, 32), True: (64, 128, 4, 32)}
+TILES = {False: (32, 256, 4), True: (64, 128, 4)}
 
 
 @triton.jit
@@ -71,9 +70,9 @@ def round_kernel(
 
 @functools.cache
 def round_plan(columns: int, dtype: torch.dtype, device: torch.device) -> Kernel:
-    blocks = min(max(triton.next_power_of_2(columns // reference.ROTATION), 16), MOST_BLOCKS)
+    blocks = min(max(triton.next_power_of_2(columns // reference.ROTATION), 16), _MOST_BLOCKS)
     constants = {"COLUMNS": columns, "BLOCKS": blocks}
-    return Kernel(round_kernel, device, constants, num_warps=max(min(blocks // WARP_BLOCKS, 16), 1))
+    return Kernel(round_kernel, device, constants, num_warps=min(blocks // 16, 4))
 
 
 def round_to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,13 +98,12 @@ def weight_kernel(
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
 ):
     """A *line* is a row of the result, which has one peak. STRIDE 0 only measures the peaks."""
     # Neighbouring programs write neighbouring bytes.
     first_row = tl.program_id(0 if TRANSPOSED else 1) * HEIGHT
     first_column = tl.program_id(1 if TRANSPOSED else 0) * WIDTH
-    tile = decode_tile(packed, values, first_row, first_column, LAYOUT, ROWS, HEIGHT, WIDTH, SPAN)
+    tile = decode_tile(packed, values, first_row, first_column, LAYOUT, ROWS, HEIGHT, WIDTH, 32)
     tile = tile.to(rotation.dtype.element_ty)
     if TRANSPOSED:
         tile = tl.trans(tl.reshape(tile, (HEIGHT, WIDTH)))
@@ -132,8 +130,8 @@ def weight_kernel(
 def weight_plan(
     fmt: RowFormat, rows: int, transposed: bool, stride: int, dtype: Any, device: torch.device
 ) -> Any:
-    height, width, warps, span = TILES[transposed]
-    constants = {"LAYOUT": tuple(layout_constants(fmt).values()), "ROWS": rows, "SPAN": span}
+    height, width, warps = TILES[transposed]
+    constants = {"LAYOUT": tuple(layout_constants(fmt).values()), "ROWS": rows}
     constants |= {"TRANSPOSED": transposed, "STRIDE": stride, "HEIGHT": height, "WIDTH": width}
     down, across = ceil_div(rows, height), ceil_div(fmt.columns, width)
     grid = (down, across, 1) if transposed else (across, down, 1)

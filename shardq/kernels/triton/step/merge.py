@@ -16,7 +16,7 @@ from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_
 from shardq.kernels.triton.step.tile import decode_tile
 
 # Rows, columns and warps of a program; tuned on an H100.
-TILE = (64, 128, 4, 8)
+TILE = (64, 64, 4)
 
 
 @triton.jit(do_not_specialize=["scale_bits"])
@@ -32,12 +32,11 @@ def merge_kernel(
     RANK: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
 ):
     columns: tl.constexpr = LAYOUT[0]
     dtype: tl.constexpr = out.dtype.element_ty
     first_row, first_column = tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
-    weight = decode_tile(packed, values, first_row, first_column, LAYOUT, ROWS, HEIGHT, WIDTH, SPAN)
+    weight = decode_tile(packed, values, first_row, first_column, LAYOUT, ROWS, HEIGHT, WIDTH, 8)
     if RANK:
         rows = first_row + tl.arange(0, HEIGHT)[:, None]
         across = first_column + tl.arange(0, WIDTH)[None, :]
@@ -48,22 +47,22 @@ def merge_kernel(
             right = tl.load(down + tall * columns + across, (tall < RANK) & (across < columns), 0.0)
             update = tl.dot(left.to(dtype), right.to(dtype), update)
         # In 16 bits, since it passes through shared memory on its way to the weight's layout.
-        update = tl.reshape(update.to(dtype), (HEIGHT * WIDTH // SPAN, SPAN))
+        update = tl.reshape(update.to(dtype), (HEIGHT * WIDTH // 8, 8))
         weight += update.to(tl.float32) * scale_bits.to(tl.float32, bitcast=True)
 
-    index = tl.arange(0, HEIGHT * WIDTH // SPAN)[:, None]
-    row = first_row + index // (WIDTH // SPAN)
-    column = first_column + index % (WIDTH // SPAN) * SPAN + tl.arange(0, SPAN)[None, :]
+    index = tl.arange(0, HEIGHT * WIDTH // 8)[:, None]
+    row = first_row + index // (WIDTH // 8)
+    column = first_column + index % (WIDTH // 8) * 8 + tl.arange(0, 8)[None, :]
     live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (column < columns))
     tl.store(out + row.to(tl.int64) * columns + column, weight.to(dtype), live)
 
 
 @functools.cache
 def plan(fmt: RowFormat, rows: int, rank: int, device: torch.device, *dtypes: Any) -> Any:
-    height, width, warps, span = TILE
+    height, width, warps = TILE
     layout = tuple(layout_constants(fmt).values())
     constants = {"LAYOUT": layout, "ROWS": rows, "RANK": rank, "HEIGHT": height, "WIDTH": width}
-    kernel = Kernel(merge_kernel, device, constants | {"SPAN": span}, num_warps=warps)
+    kernel = Kernel(merge_kernel, device, constants, num_warps=warps)
     grid = (ceil_div(fmt.columns, width), ceil_div(rows, height), 1)
     return kernel, grid, device_tables(device).values
 
