@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
 from shardq.hf import adapters, quantizer, sharding, tree
-from shardq.parallel import fsdp
+from shardq.parallel import devices, fsdp
 from shardq.quantize import convert
 
 Filter = Callable[[nn.Module, str], bool]
@@ -71,16 +71,8 @@ def build(
     return model
 
 
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
 def default_mesh(device: torch.device | str | None = None) -> DeviceMesh:
-    # CUDA is left alone, so that the mesh picks LOCAL_RANK's GPU if the caller has picked none.
-    kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
-    return init_device_mesh(kind, (dist.get_world_size(),))
+    return init_device_mesh(devices.select(device).type, (dist.get_world_size(),))
 
 
 def dense_model(

@@ -9,12 +9,14 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 _DTYPES = {
     "F64": torch.float64,
@@ -73,28 +75,20 @@ class Stored:
         return Span(self.path, self.offset + start, (self.nbytes if stop is None else stop) - start)
 
 
-def locate(source: str | os.PathLike[str]) -> str:
-    """`source` as transformers takes it; a mistyped folder is not passed off as a hub id."""
-    name = os.path.expanduser(source)
-    if os.path.isfile(name):
-        raise ValueError(f"{name} is a file. Pass the model's folder, or its hub id.")
-    is_path = not isinstance(source, str) or name.startswith((".", os.sep)) or name.count("/") > 1
-    if is_path and not os.path.isdir(name):
-        raise FileNotFoundError(f"There is no folder {name}. Pass a model's folder, or its hub id.")
-    return name
+def stored_tensors(folder: str) -> dict[str, Stored]:
+    """Every tensor of the checkpoint, by key."""
+    _, paths = weight_files(folder, partial(_existing, folder))
+    return {name: tensor for path in paths for name, tensor in _header(path).items()}
 
 
-def stored_tensors(source: str) -> dict[str, Stored]:
-    """Every tensor of the checkpoint, by key. A hub id is downloaded first."""
-    return {name: tensor for path in _files(source) for name, tensor in _header(path).items()}
-
-
-def _files(source: str) -> list[str]:
+def weight_files(source: str, find: Callable[[str], str]) -> tuple[str, list[str]]:
+    """The checkpoint's folder and its weight files. `find` gives a file's path, or an OSError."""
     try:
-        return [_file(source, SAFE_WEIGHTS_NAME)]
+        only = find(SAFE_WEIGHTS_NAME)
+        return os.path.dirname(only), [only]
     except OSError as error:
         try:
-            index = _file(source, SAFE_WEIGHTS_INDEX_NAME)
+            index = find(SAFE_WEIGHTS_INDEX_NAME)
         except OSError:
             raise FileNotFoundError(
                 f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {source}. "
@@ -105,14 +99,14 @@ def _files(source: str) -> list[str]:
         names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is damaged ({error!r}). Download or copy it again.") from error
-    return [_file(source, name) for name in names]
+    return os.path.dirname(index), [find(name) for name in names]
 
 
-def _file(source: str, name: str) -> str:
-    path = cached_file(source, name)
-    if path is None:
-        raise FileNotFoundError(f"{source} has no file {name}.")
-    return str(path)
+def _existing(folder: str, name: str) -> str:
+    path = os.path.join(folder, name)
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"{folder} has no file {name}.")
+    return path
 
 
 def _header(path: str) -> dict[str, Stored]:

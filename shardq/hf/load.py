@@ -18,13 +18,13 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from shardq import _world
 from shardq._compat import torch_internals, transformers_internals
-from shardq.hf import adapters, stream, tree
-from shardq.hf.build import Filter, build, default_device, default_mesh, dense_model
+from shardq.hf import adapters, hub, stream, tree
+from shardq.hf.build import Filter, build, default_mesh, dense_model
 from shardq.hf.catalog import Catalog, Entry, saved_format
-from shardq.hf.files import locate, stored_tensors
+from shardq.hf.files import stored_tensors
 from shardq.hf.quantizer import NF4Config, options_of
 from shardq.kernels import ops
-from shardq.parallel import fsdp, shards
+from shardq.parallel import devices, fsdp, shards
 from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -42,6 +42,11 @@ def from_pretrained(
     prepare_block: Callable[[Any], Any] | None = None,
     fsdp_options: dict[str, Any] | None = None,
     attn_implementation: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    subfolder: str = "",
+    local_files_only: bool = False,
     **options: Any,
 ) -> Any:
     """Load a causal language model in NF4, in eval mode; sharded if there is a process group.
@@ -53,39 +58,37 @@ def from_pretrained(
             which makes small steps faster. One rank then runs without FSDP2.
         mesh: What to shard over; by default all ranks. Two dimensions give HSDP.
         dtype: The dtype of the computation and the dense weights; by default the checkpoint's.
-        device: Where the model runs; by default the mesh's device, or the current GPU if any.
+        device: Where the model runs; by default this rank's GPU, if there is one.
         seed: Decides the adapter's starting values, which are the same on every mesh.
         filter_fn: Chooses the modules to quantize, as in `quantize_`.
         prepare_block: Called on each transformer block before it is sharded, to compile it or
             checkpoint its activations. A module that it returns replaces the block.
         fsdp_options: Keywords for `fully_shard`.
-        attn_implementation: As in transformers.
+        attn_implementation: As in transformers, like `revision`, `token`, `cache_dir`,
+            `subfolder` and `local_files_only`.
         **options: Keywords for `to_nf4`. A quantized checkpoint supplies their defaults.
     """
+    elsewhere = mesh is not None and device and torch.device(device).type != mesh.device_type
+    # Before any collective, which NCCL runs on the current GPU.
+    place = devices.select(mesh.device_type if mesh and (elsewhere or not device) else device)
     if mesh is None and dist.is_initialized():
-        mesh = default_mesh(device)
-    _world.together_without_timeout(
-        lambda: stored_tensors(locate(source))
-    )  # One node may have to download.
+        mesh = default_mesh(place)
+    where = hub.HubOptions(revision, token, cache_dir, subfolder, local_files_only)
+    folder = hub.fetch(source, where, collective=True)
     with _world.together():
-        source = locate(source)
-        config = AutoConfig.from_pretrained(source)
+        if elsewhere:
+            raise ValueError(f"device is {device}, but mesh is on {place.type}. Pass only one.")
+        stored_tensors(folder)  # Missing or damaged weights are the first thing to report.
+        config = AutoConfig.from_pretrained(folder)
+        config.name_or_path = hub.model_name(source)
         packed_as = saved_format(config)
-        dtype = dtype or config.dtype or _stored_dtype(source)
+        dtype = dtype or config.dtype or _stored_dtype(folder)
         if getattr(config, "quantization_config", None):
             stored_filter, stored_options = _as_stored(
-                source, dense_model(config, dtype), packed_as
+                folder, dense_model(config, dtype), packed_as
             )
             filter_fn, options = filter_fn or stored_filter, {**stored_options, **options}
-        if (
-            mesh is not None
-            and device is not None
-            and torch.device(device).type != mesh.device_type
-        ):
-            raise ValueError(
-                f"device is {device}, but mesh is on {mesh.device_type}. Pass only one."
-            )
-        ops.warm_up(torch.device(mesh.device_type if mesh else device or default_device()))
+        ops.warm_up(place)
     with _world.together():
         model = build(
             config,
@@ -99,13 +102,14 @@ def from_pretrained(
             attn_implementation=attn_implementation,
             **options,
         )
+        base = tree.base_model(model)
+        base.hf_quantizer.folder = folder
+        for adapter in getattr(base, "peft_config", {}).values():
+            adapter.revision = adapter.revision or revision
         with suppress(OSError):  # The file is optional.
-            tree.base_model(model).generation_config = GenerationConfig.from_pretrained(source)
-    if fsdp.offloads(fsdp_options or {}):
-        device = "cpu"
-    elif mesh is not None:
-        device = device or mesh.device_type
-    return load_weights_(model, source, device=device, seed=seed).eval()
+            base.generation_config = GenerationConfig.from_pretrained(folder)
+    home = "cpu" if fsdp.offloads(fsdp_options or {}) else place
+    return load_weights_(model, folder, device=home, seed=seed).eval()
 
 
 def _stored_dtype(source: str) -> torch.dtype:
@@ -135,13 +139,18 @@ def load_weights_(
     *,
     device: torch.device | str | None = None,
     seed: int = 0,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    subfolder: str = "",
+    local_files_only: bool = False,
 ) -> Any:
     """Fill `model` from the safetensors checkpoint in a folder or on the hub, and return it.
 
     The model may be quantized, adapted with LoRA and sharded, in that order; if it is sharded,
     every rank must call this. Parameters on the meta device are created on `device`: by default
-    the mesh's, or the current GPU if any. Pass `"cpu"` under `CPUOffloadPolicy`. An adapter that
-    has no values yet gets its starting ones from `seed`.
+    the mesh's, or this rank's GPU if any. Pass `"cpu"` under `CPUOffloadPolicy`. An adapter that
+    has no values yet gets its starting ones from `seed`. The other keywords are transformers'.
     """
     sharded = shards.reshard(model)
     base = tree.base_model(model)
@@ -152,8 +161,10 @@ def load_weights_(
     meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
     compute = torch.device(next(meshes).device_type) if sharded else None
 
+    where = hub.HubOptions(revision, token, cache_dir, subfolder, local_files_only)
+    source = hub.fetch(source, where, collective=sharded)
+
     with shards.together(sharded), torch.no_grad():
-        source = locate(source)
         if new_adapter:
             for config in getattr(base, "peft_config", {}).values():
                 adapters.check_config(config)
@@ -163,7 +174,7 @@ def load_weights_(
         catalog = Catalog(source, blank, _source_format(source))
         # Checked first, so that a wrong checkpoint leaves the model as it was.
         _report(catalog, _match(catalog, base, new_adapter, source))
-        home = torch.device(device or compute or default_device())
+        home = torch.device(device or compute or devices.select())
         _allocate(model, home, compute or home)
         if blank is not base:
             _compute_buffers(base, blank)
@@ -182,7 +193,7 @@ def load_weights_(
 
 
 def _source_format(source: str) -> NF4Config | None:
-    if os.path.isdir(source) and not os.path.exists(os.path.join(source, "config.json")):
+    if not os.path.exists(os.path.join(source, "config.json")):
         return None
     fields, _ = PreTrainedConfig.get_config_dict(source)
     return saved_format(PreTrainedConfig(quantization_config=fields.get("quantization_config")))

@@ -80,6 +80,7 @@ class NF4Quantizer(HfQuantizer):
     """A saved weight keeps its key and leading dimensions, and holds its packed rows as uint8."""
 
     model: Any = None  # With the adapter around it, if shardq added that.
+    folder: str | None = None  # The files that shardq loaded it from.
     cast_to: torch.dtype | None = None  # By FSDP2's mixed precision.
 
     @property

@@ -100,7 +100,7 @@ def _check(model: nn.Module, folder: Path, format: str) -> None:
             "Under bitsandbytes, transformers gives Llama 4's experts another layout, which cannot "
             "hold these weights exactly. Use format='merged'."
         )
-    if base.name_or_path and folder.resolve() == Path(base.name_or_path).resolve():
+    if _origin(base) and folder.resolve() == Path(_origin(base)).resolve():
         raise FileExistsError(f"{folder} holds the model that was loaded. Choose another folder.")
     if (folder / "adapter_config.json").exists():
         raise FileExistsError(
@@ -136,12 +136,17 @@ def _adapter(model: nn.Module) -> Iterator[Step]:
     yield write
 
 
+def _origin(base: Any) -> str:
+    """Where the model was loaded from. Its name leaves out the revision and the subfolder."""
+    return getattr(getattr(base, "hf_quantizer", None), "folder", None) or base.name_or_path
+
+
 def _was_resized(base: Any) -> bool:
     """Whether the vocabulary differs from that of the model that was loaded."""
     if not isinstance(base, PreTrainedModel) or not base.name_or_path:
         return False
     try:
-        original = AutoConfig.from_pretrained(base.name_or_path, local_files_only=True)
+        original = AutoConfig.from_pretrained(_origin(base), local_files_only=True)
     except (OSError, ValueError):
         return False
     sizes = {getattr(c.get_text_config(), "vocab_size", None) for c in (original, base.config)}

@@ -1,9 +1,3 @@
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from peft import get_peft_model
@@ -11,9 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import shardq
-from tests.hf import tiny
-
-ROOT = Path(__file__).parents[2]
+from tests.hf import ranks, tiny
 
 
 def test_one_process_saves_and_resumes(saved, tmp_path):
@@ -51,35 +43,7 @@ def write_inputs(path):
     (path / "data.txt").write_text("\n".join(lines))
 
 
-def run_two_ranks(script, path):
-    """Start two ranks as if on two hosts, which lets NCCL put them on one GPU."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    ranks = []
-    for rank in range(2):
-        env = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "WORLD_SIZE": "2",
-            "RANK": str(rank),
-            "LOCAL_WORLD_SIZE": "1",
-            "LOCAL_RANK": "0",
-            "NCCL_HOSTID": f"rank-{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-        }
-        ranks.append(subprocess.Popen([sys.executable, script, path], env=env))
-    try:
-        return [rank.wait(timeout=150) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
 @pytest.mark.gpu
 def test_two_ranks_shard_save_and_resume(tmp_path):
     write_inputs(tmp_path)
-    assert run_two_ranks(Path(__file__).with_name("trainer_rank.py"), tmp_path) == [0, 0]
+    assert ranks.finish(ranks.start(2, "trainer_rank.py", tmp_path)) == [0, 0]

@@ -5,6 +5,7 @@ and leaves the outcome in FOLDER for test_trl.py. Every case runs, even after an
 """
 
 import faulthandler
+import gc
 import itertools
 import os
 import runpy
@@ -22,6 +23,7 @@ from accelerate import DistributedType, PartialState
 from datasets import Dataset, disable_progress_bars
 from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
@@ -36,7 +38,8 @@ STEPS = 2
 
 TRAINERS = ("sft", "dpo", "grpo")
 # How the model and its adapter come about; see `load`.
-LOADS = ("late", "built", "replicated", "continued", "nf4config", "tied", "head", "bf16")
+WITH_ADAPTER = ("built", "replicated", "continued", "bf16", "optimized")
+LOADS = (*WITH_ADAPTER, "late", "tied", "head", "optimizedlate", "nf4config")
 # Whether the trainer is given an FSDP config.
 LAUNCHES = ("plain", "fsdp")
 CASES = [*map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)), "example"]
@@ -103,10 +106,13 @@ def load(how, path, device):
     """The model, and the `peft_config` for the trainer."""
     folder = path / ("tied" if how == "tied" else "model")
     lora = tiny.lora(modules_to_save=["lm_head"] if how == "head" else None)
-    if how in ("built", "replicated", "bf16"):
-        options = {"replicate_adapter": how == "replicated"}
+    if how in ("built", "replicated", "bf16", "optimized"):
+        options = {"replicate_adapter": how in ("replicated", "optimized")}
         options["dtype"] = torch.bfloat16 if how == "bf16" else None
-        return tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, **options)), None
+        model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, **options))
+        return shardq.optimize_(model) if how == "optimized" else model, None
+    if how == "optimizedlate":
+        return shardq.optimize_(shardq.from_pretrained(folder)), lora
     if how == "continued":
         base = shardq.from_pretrained(folder)
         return PeftModel.from_pretrained(base, path / "adapter", is_trainable=True), None
@@ -145,6 +151,10 @@ def make_trainer(kind, how, launch, path, out):
 def adapter_of(model):
     contents = tiny.contents(model)
     return {name: value.float() for name, value in contents.items() if ".default." in name}
+
+
+def grad_norms(trainer):
+    return [float(log["grad_norm"]) for log in trainer.state.log_history if "grad_norm" in log]
 
 
 def check_ranks(model, sharded):
@@ -186,12 +196,11 @@ def train(case, path):
     resumed = make_trainer(kind, how, launch, path, out / "resumed")
     resumed.train(resume_from_checkpoint=str(out / "straight" / "checkpoint-1"))
     assert not (out / "resumed" / "checkpoint-1").exists()
-    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
     return {
         "adapter": adapter,
         "resumed": adapter_of(resumed.model),
         "tokens": tokens,
-        "grad_norms": [float(entry["grad_norm"]) for entry in steps],
+        "grad_norms": grad_norms(trainer),
     }
 
 
@@ -204,12 +213,11 @@ def example(path):
     _world.gather(None)
     assert (out / "a" / "adapter_model.safetensors").exists()
     resumed = main([*argv, "--out", f"{out}/b", "--resume", f"{out}/a/checkpoint-1"])
+    assert all(value.any() for value in adapter.values())
     return {"adapter": adapter, "resumed": adapter_of(resumed.model)}
 
 
 def write_inputs(path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
     vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w3"))
     vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -228,6 +236,7 @@ def main(path, *patterns):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     transformers.logging.set_verbosity_error()
     disable_progress_bars()
+    gc.freeze()  # Checkpointing collects garbage, which is slow over all that was imported.
     chosen = [case for case in CASES if any(fnmatch(case, p) for p in patterns or ["*"])]
     for case in chosen:
         start = time.monotonic()

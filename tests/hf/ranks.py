@@ -1,0 +1,47 @@
+"""Running a script of this folder as one process, or as the ranks of a job."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def start(count, script, *arguments, **variables):
+    """Ranks start as if each had its own host, which lets NCCL put them on one GPU."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    paths = [str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+    shared = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    if count == 1:
+        return [subprocess.Popen(command, env=shared)]
+    shared |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": "1",
+        "LOCAL_RANK": "0",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
+    return [
+        subprocess.Popen(command, env={**shared, "RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"})
+        for rank in range(count)
+    ]
+
+
+def finish(processes, seconds=150):
+    """Their exit codes. Those that outlast `seconds` are killed."""
+    deadline = time.monotonic() + seconds
+    try:
+        while time.monotonic() < deadline and None in [process.poll() for process in processes]:
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.wait() for process in processes]
