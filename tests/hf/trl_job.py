@@ -35,6 +35,7 @@ from tests.hf import tiny
 RANKS = int(os.environ.get("WORLD_SIZE", "1"))
 ON_CPU = not torch.cuda.is_available()
 STEPS = 2
+PAD = 101
 
 TRAINERS = ("sft", "dpo", "grpo")
 # How the model and its adapter come about; see `load`.
@@ -70,7 +71,7 @@ class SamplesByRow(transformers.LogitsProcessor):
     def __call__(self, input_ids, scores):
         first = _world.rank() * len(input_ids)
         for row, tokens in enumerate(input_ids):
-            generator = torch.Generator().manual_seed(1000 * (first + row) + int(tokens.sum()))
+            generator = torch.Generator().manual_seed(1000 * (first + row) + int(tokens[tokens != PAD].sum()))
             noise = torch.rand(scores.shape[1], generator=generator).to(scores)
             scores[row, (scores[row] + 20 * noise).argmax()] = 1e4
         return scores
@@ -223,7 +224,7 @@ def write_inputs(path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
     )
-    special = {"pad_token_id": 101, "eos_token_id": 102, "vocab_size": 103}
+    special = {"pad_token_id": PAD, "eos_token_id": 102, "vocab_size": 103}
     tokenizer.save_pretrained(tiny.save(path / "model", **special))
     tiny.save(path / "tied", "qwen2", **special)
     base = AutoModelForCausalLM.from_pretrained(path / "model")
