@@ -6,14 +6,17 @@ up accelerate, and before it makes an optimizer or wraps the model. That is when
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import transformers
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, is_initialized
+from packaging.version import Version
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -56,13 +59,24 @@ def hand_over(model: Any, compute: torch.dtype | None) -> None:
     if not is_initialized():
         return
     _undo_casts_of_shards(model)
-    if not isinstance(model, FSDPModule):
-        return
     state = AcceleratorState()
-    if state.distributed_type == DistributedType.FSDP:
+    if state.distributed_type != DistributedType.FSDP:
+        _warn_of_partial_resume(model)
+        if isinstance(model, FSDPModule):
+            _stand_in_for_ddp(model, compute or model.config.dtype, state)
+    elif isinstance(model, FSDPModule):
         _fit_into_fsdp(model)
-    else:
-        _stand_in_for_ddp(model, compute or model.config.dtype, state)
+
+
+def _warn_of_partial_resume(model: Any) -> None:
+    names = set(getattr(model, "peft_config", ()))
+    if {"default"} < names and Version(transformers.__version__) < Version("5.23"):
+        warnings.warn(
+            f"When it resumes without FSDP, the Trainer of transformers {transformers.__version__} "
+            f"reloads the adapter {min(names - {'default'})!r} but not 'default', so what that one "
+            "learned is lost. Install transformers 5.23 or later before you resume.",
+            stacklevel=2,
+        )
 
 
 def _undo_casts_of_shards(model: nn.Module) -> None:

@@ -14,9 +14,18 @@ if torch.cuda.is_available():
     QUICK += ["sft-tied-fsdp", "sft-nf4config-fsdp", "sft-bf16-fsdp", "sft-replicated-fsdp"]
     QUICK += ["dpo-late-plain", "dpo-optimized-fsdp", "dpo-nf4config-plain", "sft-bf16-plain"]
     QUICK += ["grpo-late-fsdp", "grpo-nf4config-fsdp", "grpo-optimized-plain", "example"]
-CASES = [
-    pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in trl_job.CASES
-]
+
+
+def marks(case):
+    if case not in QUICK:
+        yield pytest.mark.slow
+    if case.startswith("dpo-optimized") and Version(transformers.__version__) > Version("5.17.99"):
+        yield pytest.mark.xfail(
+            reason="DPO turns checkpointing back on before optimize_ recomputes"
+        )
+
+
+CASES = [pytest.param(case, marks=list(marks(case))) for case in trl_job.CASES]
 
 
 def alone(case):
@@ -91,7 +100,8 @@ def test_two_ranks_train_and_generate_as_one_does(case, outcome):
 def test_a_resumed_run_ends_where_a_straight_one_does(case, outcome):
     for name, count in ((case, 2), (alone(case), 1)):
         result = outcome(name, count)
-        if trainer_forgets_the_adapter(name):
+        assert result["warned"] == trainer_forgets_the_adapter(name)
+        if result["warned"]:
             continue
         limit = 2e-2 if "bf16" in case or case == "example" else 1e-4
         assert distance(result["resumed"], result["adapter"]) < limit
@@ -101,5 +111,5 @@ def test_a_resumed_run_ends_where_a_straight_one_does(case, outcome):
 def trainer_forgets_the_adapter(case):
     """Without FSDP, an older Trainer reloads only TRL's reference adapter, whatever the model."""
     has_reference = case.startswith(("dpo", "grpo")) and case.split("-")[1] in trl_job.WITH_ADAPTER
-    is_old = Version(transformers.__version__) < Version("5.27")
+    is_old = Version(transformers.__version__) < Version("5.23")
     return is_old and has_reference and case.endswith("plain")

@@ -12,6 +12,7 @@ import runpy
 import sys
 import time
 import traceback
+import warnings
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -71,7 +72,9 @@ class SamplesByRow(transformers.LogitsProcessor):
     def __call__(self, input_ids, scores):
         first = _world.rank() * len(input_ids)
         for row, tokens in enumerate(input_ids):
-            generator = torch.Generator().manual_seed(1000 * (first + row) + int(tokens[tokens != PAD].sum()))
+            generator = torch.Generator().manual_seed(
+                1000 * (first + row) + int(tokens[tokens != PAD].sum())
+            )
             noise = torch.rand(scores.shape[1], generator=generator).to(scores)
             scores[row, (scores[row] + 20 * noise).argmax()] = 1e4
         return scores
@@ -194,13 +197,16 @@ def train(case, path):
     tokens = model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3).cpu()
     tokens = torch.cat(_world.gather(tokens))
 
-    resumed = make_trainer(kind, how, launch, path, out / "resumed")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = make_trainer(kind, how, launch, path, out / "resumed")
     resumed.train(resume_from_checkpoint=str(out / "straight" / "checkpoint-1"))
     assert not (out / "resumed" / "checkpoint-1").exists()
     return {
         "adapter": adapter,
         "resumed": adapter_of(resumed.model),
         "tokens": tokens,
+        "warned": any("before you resume" in str(warning.message) for warning in caught),
         "grad_norms": grad_norms(trainer),
     }
 
@@ -215,7 +221,7 @@ def example(path):
     assert (out / "a" / "adapter_model.safetensors").exists()
     resumed = main([*argv, "--out", f"{out}/b", "--resume", f"{out}/a/checkpoint-1"])
     assert all(value.any() for value in adapter.values())
-    return {"adapter": adapter, "resumed": adapter_of(resumed.model)}
+    return {"adapter": adapter, "resumed": adapter_of(resumed.model), "warned": False}
 
 
 def write_inputs(path):
