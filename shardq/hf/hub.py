@@ -30,7 +30,7 @@ class HubOptions:
 
     revision: str | None = None
     token: str | bool | None = None
-    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir: Any = None
     subfolder: str = ""
     local_files_only: bool = False
 

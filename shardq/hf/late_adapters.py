@@ -48,7 +48,9 @@ def _add_fillable(model: Any, add_adapter: Any, *args: Any, **kwargs: Any) -> No
     shards.reshard(model)
     before = set(model.parameters())
     add_adapter(*args, **kwargs)
-    added = [p for p in model.parameters() if p not in before and type(p) is nn.Parameter]
+    added: list[Any] = [
+        p for p in model.parameters() if p not in before and type(p) is nn.Parameter
+    ]
     for parameter in added:
         parameter.__class__ = _Fillable
 
@@ -56,7 +58,7 @@ def _add_fillable(model: Any, add_adapter: Any, *args: Any, **kwargs: Any) -> No
         hook.remove()
         for parameter in added:
             if type(parameter) is _Fillable:
-                parameter.__class__ = nn.Parameter
+                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
 
     hook = tree.base_model(model).register_forward_pre_hook(torch.compiler.disable(restore))
 

@@ -70,7 +70,9 @@ def _kept_in_float32(base: Any, compute: torch.dtype) -> set[nn.Parameter]:
         parameter
         for prefix, module in _base_modules(base)
         for name, parameter in module.named_parameters(prefix, recurse=False)
-        if not isinstance(parameter, NF4Tensor) and any(re.search(p, name) for p in patterns)
+        if parameter.dtype == torch.float32
+        and not isinstance(parameter, NF4Tensor)
+        and any(re.search(p, name) for p in patterns)
     }
 
 

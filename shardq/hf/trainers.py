@@ -63,7 +63,7 @@ def hand_over(model: Any, compute: torch.dtype | None) -> None:
     if state.distributed_type != DistributedType.FSDP:
         _warn_of_partial_resume(model)
         if isinstance(model, FSDPModule):
-            _stand_in_for_ddp(model, compute or model.config.dtype, state)
+            _stand_in_for_ddp(model, compute or tree.base_model(model).config.dtype, state)
     elif isinstance(model, FSDPModule):
         _fit_into_fsdp(model)
 

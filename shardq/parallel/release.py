@@ -23,7 +23,9 @@ def replicate_trained_(root: nn.Module) -> set[nn.Parameter]:
     """
     shards.reshard(root)
     trained = (p for p in root.parameters() if p.requires_grad and isinstance(p, DTensor))
-    successors = {old: nn.Parameter(shards.whole(old).clone()) for old in trained}
+    successors: dict[nn.Parameter, nn.Parameter] = {
+        old: nn.Parameter(shards.whole(old).clone()) for old in trained
+    }
     if not successors:
         return set()
     _drop_from_groups(root, set(successors))
@@ -59,7 +61,7 @@ def _drop_from_groups(root: nn.Module, parameters: set[nn.Parameter]) -> None:
     for module in root.modules():
         if not isinstance(module, FSDPModule):
             continue
-        state = module._get_fsdp_state()
+        state: Any = module._get_fsdp_state()
         for group in list(torch_internals._fsdp_groups(state)):
             group.comm_ctx.post_forward_order = []  # Or backward might prefetch an emptied group.
             for record in [p for p in group.fsdp_params if p.sharded_param in parameters]:

@@ -104,7 +104,7 @@ class _Replicas:
         if differing := set.union(*everyone) - set.intersection(*everyone):
             raise RuntimeError(
                 f"A trainable parameter of shape {min(differing)[0]} feeds the sharded model from "
-                "outside it, as a learned prompt does, and its gradient differs between ranks. "
+                "outside it, and its gradient differs between ranks. "
                 "Make it a part of the model, or call fully_shard on the module that holds both."
             )
         self.suspects = None

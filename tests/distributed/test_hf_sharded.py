@@ -206,3 +206,28 @@ def test_an_error_on_one_rank_reaches_all(saved, shared_path, world):
         shardq.from_pretrained(path)
     with pytest.raises(FileNotFoundError, match="typo"):
         shardq.from_pretrained(shared_path / "typo" if world.rank == 0 else path)
+
+
+@pytest.mark.parametrize("replicate", [False, True])
+def test_mixed_precision_leaves_a_float32_router_alone(replicate, saved, world, monkeypatch):
+    experts = {"moe_intermediate_size": 32, "moe_num_experts": 4, "moe_k": 2}
+    monkeypatch.setitem(tiny.FAMILIES, "ernie4_5_moe", {**tiny.FAMILIES["llama"], **experts})
+    path, seen = saved("ernie4_5_moe"), {}
+    model = shardq.from_pretrained(
+        path,
+        peft_config=tiny.lora(target_modules=["q_proj"]),
+        replicate_adapter=replicate,
+        fsdp_options={"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
+    )
+    mlp = model.get_base_model().model.layers[1].mlp
+    mlp.register_forward_pre_hook(
+        lambda module, _: seen.update(
+            router=module.gate.weight.cpu().clone(),
+            bias=module.gate.moe_statics.e_score_correction_bias.dtype,
+            experts=module.experts.down_proj.dtype,
+        )
+    )
+    tiny.logits(model, world.device)
+    stored = load_file(path / "model.safetensors")["model.layers.1.mlp.gate.weight"]
+    torch.testing.assert_close(seen["router"], stored, rtol=0, atol=0)
+    assert (seen["bias"], seen["experts"]) == (torch.float32, torch.bfloat16)

@@ -9,11 +9,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 import shardq
-from shardq import _world
 from shardq._compat.torch_internals import plain_name
-from shardq.parallel import shards
+from shardq.parallel import release, shards
 from tests.distributed.test_hf_sharded import assert_sharded, saved, unsharded  # noqa: F401
 from tests.hf import tiny
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -60,7 +63,7 @@ def all_reduces(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("reentrant", [True, slow(None), slow(False)])
 def test_accumulated_gradients_are_averaged_once(reentrant, llama, world, all_reduces):
     model, expected = pair(llama, world)
     if world.size > 1:
@@ -111,7 +114,7 @@ def test_hsdp_with_offload(qwen, world, all_reduces):
     assert_same_grads(model, expected)
 
 
-@pytest.mark.parametrize("policy", [False, True])
+@pytest.mark.parametrize("policy", [True, slow(False)])
 def test_all_that_trains_is_float32_in_a_bfloat16_model(policy, qwen, world):
     lora = {"bias": "all", "modules_to_save": ["lm_head", "input_layernorm"]}
     options = (
@@ -140,7 +143,7 @@ def test_one_rank_is_not_sharded(llama, world):
     assert_same_grads(model, expected)
 
 
-@pytest.mark.parametrize("include_frozen", [False, True])
+@pytest.mark.parametrize("include_frozen", [False, slow(True)])
 @pytest.mark.parametrize("replicated_first", [False, True])
 def test_checkpoints_move_between_arrangements(
     replicated_first, include_frozen, qwen, shared_path, world
@@ -176,7 +179,7 @@ def test_export(qwen, shared_path, world):
     tiny.assert_same_logits(merged, expected, world.device)
 
 
-@pytest.mark.parametrize("replicate", [False, True])
+@pytest.mark.parametrize("replicate", [False, slow(True)])
 def test_an_adapter_added_after_sharding(replicate, qwen, world):
     def adapt(base, seed):
         torch.manual_seed(seed)
@@ -192,8 +195,51 @@ def test_an_adapter_added_after_sharding(replicate, qwen, world):
 
 
 def test_ranks_that_add_different_adapters_all_fail(llama, world):
-    if _world.size() == 1:
+    if world.size == 1:
         pytest.skip("needs several ranks")
     model = get_peft_model(shardq.from_pretrained(llama), tiny.lora(r=2 + world.rank))
     with pytest.raises(RuntimeError, match=r"different parameters.*lora_A"):
         loss(model, world, world.rank)
+
+
+def test_a_module_that_feeds_the_model_must_be_synchronised(llama, world):
+    if world.size == 1:
+        pytest.skip("needs several ranks")
+    model = shardq.from_pretrained(llama, peft_config=tiny.lora())
+    projector = torch.nn.Linear(5, 64, bias=False, device=world.device)
+    features = torch.randn(1, 4, 5, device=world.device) + world.rank
+    with pytest.raises(RuntimeError, match=r"shape \(64, 5\).*differs between ranks"):
+        model(inputs_embeds=projector(features)).logits.sum().backward()
+    projector.zero_grad()
+    synchronised = torch.nn.parallel.DistributedDataParallel(projector)
+    model(inputs_embeds=synchronised(features)).logits.sum().backward()
+    assert projector.weight.grad.any()
+
+
+def test_a_parameter_unfrozen_later_is_averaged(llama, world):
+    model, expected = pair(llama, world)
+    loss(model, world, world.rank).backward()
+    model.zero_grad()
+    for each in (model, expected):
+        each.get_base_model().model.norm.requires_grad_(True)
+    loss(model, world, world.rank).backward()
+    mean_loss(expected, world).backward()
+    assert_same_grads(model, expected)
+
+
+def test_an_optimizer_follows_an_adapter_out_of_fsdp(llama, world):
+    config = tiny.lora(modules_to_save=["lm_head"])
+    model = tiny.perturb_(shardq.from_pretrained(llama, peft_config=config))
+    expected = tiny.perturb_(unsharded(llama, world.device, config))
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (model, expected)]
+    for step in range(2):
+        loss(model, world, world.rank, step).backward()
+        mean_loss(expected, world, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step == 0:
+            tiny.logits(model, world.device)
+            release.replicate_trained_(model)
+    assert not any(isinstance(p, DTensor) for p in model.parameters() if p.requires_grad)
+    torch.testing.assert_close(tiny.contents(model), tiny.contents(expected))

@@ -36,10 +36,12 @@ def start(count, script, *arguments, **variables):
 
 
 def finish(processes, seconds=150):
-    """Their exit codes. Those that outlast `seconds` are killed."""
+    """Their exit codes. All are killed after `seconds`, or soon after one fails."""
     deadline = time.monotonic() + seconds
     try:
-        while time.monotonic() < deadline and None in [process.poll() for process in processes]:
+        while time.monotonic() < deadline and None in [p.poll() for p in processes]:
+            if any(process.returncode for process in processes):
+                deadline = min(deadline, time.monotonic() + 2)
             time.sleep(0.1)
     finally:
         for process in processes:

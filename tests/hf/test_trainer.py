@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from peft import get_peft_model
@@ -31,6 +33,39 @@ def test_a_dense_broadcast_set_up_after_loading_is_refused(saved, tmp_path, monk
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
     with pytest.raises(ValueError, match="cpu_ram_efficient_loading"):
         Trainer(get_peft_model(base, tiny.lora()), args)
+
+
+@pytest.mark.parametrize("by_shardq", [False, True])
+def test_trainer_sees_a_4_bit_model(by_shardq, saved, tmp_path, monkeypatch):
+    dense = AutoModelForCausalLM.from_pretrained(saved())
+    if by_shardq:
+        base = shardq.from_pretrained(saved())
+    else:
+        base = AutoModelForCausalLM.from_pretrained(saved(), quantization_config=shardq.NF4Config())
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    for options in ({}, {"exclude_embeddings": True}):
+        assert base.num_parameters(**options) == dense.num_parameters(**options)
+    monkeypatch.undo()
+    model = get_peft_model(base, tiny.lora())
+    assert model.is_loaded_in_4bit is True
+    assert model.num_parameters(only_trainable=True) == model.get_nb_trainable_parameters()[0]
+    trainer = Trainer(model, TrainingArguments(str(tmp_path)))
+    trainer.args._n_gpu = 2
+    assert trainer._wrap_model(model) is model
+
+
+def test_a_dequantized_model_is_not_4_bit(saved):
+    base = AutoModelForCausalLM.from_pretrained(saved(), quantization_config=shardq.NF4Config())
+    assert not hasattr(base.dequantize(), "is_loaded_in_4bit")
+
+
+@pytest.mark.parametrize("gpu", [0, "cuda:0", torch.device("cuda", 0)])
+def test_a_device_map_that_spills_is_refused(gpu, saved):
+    places = {"model": gpu, "lm_head": gpu, "model.layers.1": "cpu"}
+    with pytest.raises(ValueError, match=r"model\.layers\.1 on the CPU.*CPUOffloadPolicy"):
+        AutoModelForCausalLM.from_pretrained(
+            saved(), quantization_config=shardq.NF4Config(), device_map=places
+        )
 
 
 def write_inputs(path):

@@ -1,6 +1,8 @@
 """TRL's trainers on two ranks against one process. trl_job.py names the cases and runs them."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import pytest
 import torch
@@ -25,7 +27,7 @@ def marks(case):
         )
 
 
-CASES = [pytest.param(case, marks=list(marks(case))) for case in trl_job.CASES]
+CASES = [pytest.param(case, marks=list(marks(case))) for case in trl_job.CASES if case != "refusal"]
 
 
 def alone(case):
@@ -33,33 +35,52 @@ def alone(case):
     return case.replace("-fsdp", "-plain")
 
 
+def run_all(path, count, cases):
+    """A job ends at a failure, so a new one takes the cases that are left."""
+    variables = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    variables["HF_DATASETS_CACHE"] = str(path / f"cache-{count}")
+    while cases:
+        ranks.finish(ranks.start(count, "trl_job.py", path, *cases, **variables), 3000)
+        passed = list(takewhile(lambda case: has_passed(path, case, count), cases))
+        cases = cases[len(passed) + 1 :]
+
+
+def outcomes(path, case, count):
+    files = (trl_job.outcome_file(path, case, count, rank) for rank in range(count))
+    return [torch.load(file) for file in files if file.exists()]
+
+
+def has_passed(path, case, count):
+    return sum("error" not in result for result in outcomes(path, case, count)) == count
+
+
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
     """Run the selected cases, in a few jobs side by side if there are cores for that."""
-    selected = [
+    selected = {
         item.callspec.params["case"]
         for item in request.session.items
         if item.module is request.module and not item.get_closest_marker("skip")
-    ]
+    }
     path = tmp_path_factory.mktemp("trl")
     trl_job.write_inputs(path)
-    cores = len(os.sched_getaffinity(0))
-    lanes, processes = min(max(1, cores // 4), 4), []
-    for count, cases in ((2, set(selected)), (1, set(map(alone, selected)))):
-        for lane in range(min(lanes, len(cases))):
-            variables = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-            variables["HF_DATASETS_CACHE"] = str(path / f"cache-{count}")
-            chosen = sorted(cases)[lane::lanes]
-            processes += ranks.start(count, "trl_job.py", path, *chosen, **variables)
-    ranks.finish(processes, 120 + 30 * len(set(selected)) / lanes)
+    lanes = min(max(1, len(os.sched_getaffinity(0)) // 4), 4)
+    work = {2: sorted(selected), 1: sorted(set(map(alone, selected)) - {"refusal"})}
+    with ThreadPoolExecutor(2 * lanes) as pool:
+        jobs = [
+            pool.submit(run_all, path, count, cases[lane::lanes])
+            for count, cases in work.items()
+            for lane in range(lanes)
+        ]
+    for job in jobs:
+        job.result()
 
     def read(case, count):
-        files = [path / f"{case}-{count}-rank{rank}.pt" for rank in range(count)]
-        results = [torch.load(file) for file in files if file.exists()]
+        results = outcomes(path, case, count)
         for result in results:
             if "error" in result:
                 pytest.fail(result["error"], pytrace=False)
-        assert len(results) == count, "The job stopped before this case ended."
+        assert len(results) == count, "The job hung or crashed in this case: see its output."
         return results[0]
 
     return read
@@ -106,6 +127,12 @@ def test_a_resumed_run_ends_where_a_straight_one_does(case, outcome):
         limit = 2e-2 if "bf16" in case or case == "example" else 1e-4
         assert distance(result["resumed"], result["adapter"]) < limit
         assert distance(trained_part(result["resumed"]), trained_part(result["adapter"])) < limit
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("case", [pytest.param("refusal", marks=pytest.mark.slow)])
+def test_a_sharded_head_that_would_go_unaveraged_is_refused(case, outcome):
+    assert "replicate_adapter=True" in outcome(case, 2)["message"]
 
 
 def trainer_forgets_the_adapter(case):

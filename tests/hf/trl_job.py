@@ -1,7 +1,7 @@
-"""TRL's trainers on shardq models: `python tests/hf/trl_job.py FOLDER [PATTERN ...]`.
+"""TRL's trainers on shardq models: `python tests/hf/trl_job.py FOLDER CASE...`.
 
-One process, or one rank of two, trains each case that matches a pattern, resumes it, generates,
-and leaves the outcome in FOLDER for test_trl.py. Every case runs, even after another has failed.
+One process, or one rank of two, trains each case, resumes it, generates, and leaves the outcome in
+FOLDER for test_trl.py.
 """
 
 import faulthandler
@@ -13,7 +13,6 @@ import sys
 import time
 import traceback
 import warnings
-from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -31,10 +30,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 import shardq
 from shardq import _world
 from shardq.hf import tree
+from shardq.parallel import shards
 from tests.hf import tiny
 
-RANKS = int(os.environ.get("WORLD_SIZE", "1"))
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 ON_CPU = not torch.cuda.is_available()
+CASE_SECONDS = 150 if ON_CPU else 75
 STEPS = 2
 PAD = 101
 
@@ -44,7 +45,7 @@ WITH_ADAPTER = ("built", "replicated", "continued", "bf16", "optimized")
 LOADS = (*WITH_ADAPTER, "late", "tied", "head", "optimizedlate", "nf4config")
 # Whether the trainer is given an FSDP config.
 LAUNCHES = ("plain", "fsdp")
-CASES = [*map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)), "example"]
+CASES = [*map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)), "example", "refusal"]
 
 
 def words(start, count):
@@ -109,8 +110,8 @@ def arguments(kind, how, launch, out):
 def load(how, path, device):
     """The model, and the `peft_config` for the trainer."""
     folder = path / ("tied" if how == "tied" else "model")
-    lora = tiny.lora(modules_to_save=["lm_head"] if how == "head" else None)
-    if how in ("built", "replicated", "bf16", "optimized"):
+    lora = tiny.lora(modules_to_save=["lm_head"] if how.endswith("head") else None)
+    if how in ("built", "builthead", "replicated", "bf16", "optimized"):
         options = {"replicate_adapter": how in ("replicated", "optimized")}
         options["dtype"] = torch.bfloat16 if how == "bf16" else None
         model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, **options))
@@ -153,8 +154,9 @@ def make_trainer(kind, how, launch, path, out):
 
 
 def adapter_of(model):
-    contents = tiny.contents(model)
-    return {name: value.float() for name, value in contents.items() if ".default." in name}
+    shards.reshard(model)
+    named = ((name, p) for name, p in model.named_parameters() if ".default." in name)
+    return {name: shards.whole(p).to("cpu", torch.float32, copy=True) for name, p in named}
 
 
 def grad_norms(trainer):
@@ -181,6 +183,7 @@ def train(case, path):
     model, device = trainer.model, trainer.args.device
     adapter = check_ranks(model, sharded=how != "nf4config" or launch == "fsdp")
     assert all(value.any() for value in adapter.values())
+    assert trainer.model_wrapped is model or (how, launch) == ("nf4config", "plain")
 
     if (how, launch) == ("replicated", "fsdp"):  # With sharded state dicts Trainer writes nothing.
         shardq.export(model, out / "saved")
@@ -224,6 +227,15 @@ def example(path):
     return {"adapter": adapter, "resumed": adapter_of(resumed.model), "warned": False}
 
 
+def refusal(path):
+    """TRL multiplies by the head's weight itself, which FSDP2 does not see."""
+    try:
+        make_trainer("sft", "builthead", "fsdp", path, path / "refusal").train()
+    except RuntimeError as error:
+        return {"message": str(error)}
+    return {"message": "It trained."}
+
+
 def write_inputs(path):
     vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w3"))
     vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -238,25 +250,29 @@ def write_inputs(path):
     dataset("sft").to_json(path / "data.jsonl")
 
 
-def main(path, *patterns):
+def outcome_file(path, case, ranks, rank):
+    return path / f"{case}-{ranks}-rank{rank}.pt"
+
+
+def main(path, *cases):
     if ON_CPU:  # Trainer otherwise resumes several ranks onto "cpu:0", which torch.load refuses.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     transformers.logging.set_verbosity_error()
     disable_progress_bars()
     gc.freeze()  # Checkpointing collects garbage, which is slow over all that was imported.
-    chosen = [case for case in CASES if any(fnmatch(case, p) for p in patterns or ["*"])]
-    for case in chosen:
+    for case in cases:
         start = time.monotonic()
-        # A rank that failed alone leaves the other waiting: show where, and stop.
-        faulthandler.dump_traceback_later(float(os.environ.get("CASE_SECONDS", "100")), exit=True)
+        faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)  # Shows where it hangs.
         try:
-            outcome = example(path) if case == "example" else train(case, path)
+            special = {"example": example, "refusal": refusal}.get(case)
+            outcome = special(path) if special else train(case, path)
         except Exception:  # noqa: BLE001
-            outcome = {"error": traceback.format_exc()}
-            print(outcome["error"], file=sys.stderr)
-        torch.save(outcome, path / f"{case}-{RANKS}-rank{_world.rank()}.pt")
-        verdict = "FAILED" if "error" in outcome else "ran"
-        print(f"{verdict}: {case} on {RANKS}, {time.monotonic() - start:.1f} s", flush=True)
+            torch.save({"error": traceback.format_exc()}, outcome_file(path, case, RANKS, RANK))
+            print(f"FAILED: {case} on rank {RANK} of {RANKS}", flush=True)
+            os._exit(1)  # The other rank may be in a collective, so the group is of no more use.
+        torch.save(outcome, outcome_file(path, case, RANKS, RANK))
+        if RANK == 0:
+            print(f"ran: {case} on {RANKS} in {time.monotonic() - start:.1f} s", flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
 
