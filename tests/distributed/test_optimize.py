@@ -1,0 +1,133 @@
+"""`optimize_` on a sharded model, against the stock model in one process."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import shardq
+from benchmarks.models import CountingAllGather
+from shardq import _world
+from shardq._compat.torch_internals import fsdp_unit_of
+from shardq.hf.optimize import optimized_parts
+from shardq.parallel import shards
+from shardq.training import budget
+from tests.checks import relative_error
+from tests.hf import replaying, tiny
+
+LAYERS = 8
+
+
+@pytest.fixture
+def folder(world, shared_path):
+    if world.rank == 0:
+        tiny.save(shared_path, num_hidden_layers=LAYERS, head_dim=32)
+    _world.gather(None)
+    return shared_path
+
+
+def alone(folder, world, config):
+    base = tiny.loaded_whole(folder, world.device)
+    return get_peft_model(base, config).train()
+
+
+def load(folder, world, config, replicate, **settings):
+    """The sharded, optimized model, and a stock one with the same values."""
+    model = shardq.from_pretrained(folder, peft_config=config, replicate_adapter=replicate)
+    expected = alone(folder, world, config)
+    values = tiny.contents(tiny.perturb_(model))
+    for name, parameter in expected.named_parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(values[name])
+    return shardq.optimize_(model, **settings).train(), expected
+
+
+def inputs(rank, device, micro=0):
+    """Ranks differ in their tokens and packing. The last has no targets in its first pass."""
+    ids = (tiny.TOKENS + 5 * rank + micro).to(device)
+    positions = torch.tensor([[*range(3 + rank), *range(9 - rank)], range(12)], device=device)
+    labels = ids if micro or rank != 2 else torch.full_like(ids, -100)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+
+
+def assert_step_alike(model, expected, world, passes=1, bound=1e-4):
+    for micro in range(passes):
+        model.set_requires_gradient_sync(micro == passes - 1)
+        output = model(**inputs(world.rank, world.device, micro), num_items_in_batch=10)
+        assert output.logits is None
+        output.loss.backward()
+        for rank in range(world.size):
+            share = expected(**inputs(rank, world.device, micro), num_items_in_batch=10).loss
+            (share / world.size).backward()
+    ours, theirs = (
+        torch.cat([shards.whole(p.grad).flatten() for p in m.parameters() if p.requires_grad])
+        for m in (model, expected)
+    )
+    assert relative_error(ours, theirs) < bound
+    for each in (model, expected):
+        each.zero_grad()
+    if world.size > 1:
+        for layer in model.get_base_model().model.layers:
+            weight = layer.mlp.up_proj.weight
+            assert isinstance(weight, DTensor) and len(weight.to_local()) < len(weight)
+
+
+@pytest.mark.parametrize(
+    ("replicate", "adapter", "settings"),
+    [
+        (False, {"modules_to_save": ["lm_head"]}, {"activations": "recompute"}),
+        (True, {"modules_to_save": ["lm_head"]}, {"activations": "offload"}),
+        (True, {}, {"activations": "keep", "compute": "int8"}),
+    ],
+)
+def test_gradients_are_those_of_one_process(folder, world, replicate, adapter, settings):
+    model, expected = load(folder, world, tiny.lora(**adapter), replicate, **settings)
+    for passes in (1, 2):
+        assert_step_alike(model, expected, world, passes, 0.02 if "compute" in settings else 1e-4)
+
+
+def test_before_fully_shard(folder, world):
+    models = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(tiny.perturb_(alone(folder, world, tiny.lora())))
+    shardq.optimize_(models[0])
+    for module in (*models[0].get_base_model().model.layers, models[0]):
+        fully_shard(module, mesh=world.mesh)
+    assert_step_alike(*models, world)
+
+
+@pytest.mark.parametrize(("replicate", "activations"), [(False, "keep"), (True, "recompute")])
+def test_graphs_follow_the_gathered_weights(folder, world, monkeypatch, replicate, activations):
+    replays = replaying.count_replays(monkeypatch, world.device)
+    model, expected = load(folder, world, tiny.lora(), replicate, activations=activations)
+    for _ in range(2):
+        assert_step_alike(model, expected, world, passes=2)
+    assert len(replays) == 2 * 2 * LAYERS
+
+
+def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, monkeypatch):
+    if world.size == 1:
+        pytest.skip("one rank gathers nothing")
+    readings = iter(range(0, 10**9, 100))  # So a recomputed block seems to save 100 bytes.
+    gauge = SimpleNamespace(allocated=lambda: next(readings), peak=lambda: 0, usable=lambda: 0)
+    monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
+    model, expected = load(folder, world, tiny.lora(), True, compile=False)
+    runner, gathered = optimized_parts(model).runners[0], CountingAllGather(model)
+    assert len(set(map(fsdp_unit_of, runner.blocks))) == LAYERS // 2
+
+    def step(room):
+        gauge.usable, gathered.bytes = lambda: room, 0
+        assert_step_alike(model, expected, world, passes=2)
+        return runner.kept, gathered.bytes
+
+    kept, recomputing = step(-1e9)
+    assert kept == 0 and step(-1e9 if world.rank == 1 else 1e12) == (0, recomputing)
+    kept, holding = step(1e12)
+    # Each block is gathered once in place of four times, padding aside.
+    saved = 3 * runner.gathers.unit_bytes * LAYERS // 2
+    assert kept == LAYERS and recomputing - holding == pytest.approx(saved, rel=0.05)
+    assert step(-1e9) == (0, recomputing)
