@@ -35,6 +35,8 @@ class BlockSettings:
 
 
 def _plain(block: Any, *args: Any, **kwargs: Any) -> Any:
+    if vars(block).get("gradient_checkpointing"):  # It may be turned on just before a backward.
+        block.gradient_checkpointing = False
     if block._shardq_forward is not None:
         return block._shardq_forward(*args, **kwargs)
     return type(block).forward(block, *args, **kwargs)

@@ -53,7 +53,7 @@ def inputs(rank, device, micro=0):
     return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
 
 
-def assert_step_alike(model, expected, world, passes=1, bound=1e-4):
+def assert_step_alike(model, expected, world, passes=1):
     for micro in range(passes):
         model.set_requires_gradient_sync(micro == passes - 1)
         output = model(**inputs(world.rank, world.device, micro), num_items_in_batch=10)
@@ -66,7 +66,7 @@ def assert_step_alike(model, expected, world, passes=1, bound=1e-4):
         torch.cat([shards.whole(p.grad).flatten() for p in m.parameters() if p.requires_grad])
         for m in (model, expected)
     )
-    assert relative_error(ours, theirs) < bound
+    assert relative_error(ours, theirs) < 1e-4
     for each in (model, expected):
         each.zero_grad()
     if world.size > 1:
@@ -85,8 +85,10 @@ def assert_step_alike(model, expected, world, passes=1, bound=1e-4):
 )
 def test_gradients_are_those_of_one_process(folder, world, replicate, adapter, settings):
     model, expected = load(folder, world, tiny.lora(**adapter), replicate, **settings)
+    if "compute" in settings:  # No stock model rounds as this does.
+        shardq.optimize_(expected, **settings)
     for passes in (1, 2):
-        assert_step_alike(model, expected, world, passes, 0.02 if "compute" in settings else 1e-4)
+        assert_step_alike(model, expected, world, passes)
 
 
 def test_before_fully_shard(folder, world):
