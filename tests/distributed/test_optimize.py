@@ -126,6 +126,7 @@ def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, mo
         assert_step_alike(model, expected, world, passes=2)
         return runner.kept, gathered.bytes
 
+    step(-1e9)  # The loss probes the model once.
     kept, recomputing = step(-1e9)
     assert kept == 0 and step(-1e9 if world.rank == 1 else 1e12) == (0, recomputing)
     kept, holding = step(1e12)
