@@ -94,10 +94,13 @@ def test_int8_product(device, dtype, tokens, outputs, inputs, rank):
 
 @pytest.mark.parametrize(("width", "offset"), [(4096, 0.0), (70, 1.0)])
 def test_norm(device, dtype, width, offset):
-    input, grad = torch.randn(2, 3, 2, width, dtype=dtype, device=device)
+    input, grad, residual = torch.randn(3, 3, 2, width, dtype=dtype, device=device)
     arguments = (input, torch.randn(width, dtype=dtype, device=device), (0.1, offset))
-    assert_close(*(k.norm_forward(*arguments) for k in (fast, reference)))
-    assert_close(*(k.norm_backward(*arguments, grad) for k in (fast, reference)))
+    for addend in (None, residual):
+        ours, expected = (k.norm_forward(*arguments, addend) for k in (fast, reference))
+        assert_close(ours[0], expected[0])
+        assert torch.equal(ours[1], expected[1])
+        assert_close(*(k.norm_backward(*arguments, grad, addend) for k in (fast, reference)))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

@@ -36,6 +36,7 @@ def compile_all(capability, report=lambda compiled: None):
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), values)
         assert compiled.metadata.shared <= SHARED_KIB[capability] << 10, (function, constants)
         report(compiled)
+        return compiled
 
     JITFunction.run, launch.DIRECT_LAUNCH = compile_only, False
     product = sys.modules[step.int8_product.__module__]
@@ -56,7 +57,8 @@ def compile_all(capability, report=lambda compiled: None):
     joined, angles = torch.zeros(1, 2, 6144, dtype=half), torch.zeros(2, 1, 2, 128, dtype=half)
     heads = step.heads_forward(joined, *angles, (32, 8), None)
     step.heads_backward(heads, *angles, joined, HeadNorms(dense[0], dense[0], 1e-6, 0.0))
-    step.norm_backward(dense, dense[0], (1e-6, 1.0), dense)
+    step.norm_backward(dense, dense[0], (1e-6, 1.0), dense, dense)
+    step.norm_forward(dense, dense[0], (1e-6, 1.0), dense)
     logits = torch.zeros(1, 128256, dtype=half)
     step.log_softmax_at(logits, torch.zeros(1, dtype=torch.int64), 1.0, None, True)
 

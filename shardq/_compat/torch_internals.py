@@ -23,6 +23,8 @@ allocate_on_current_gpu = find("torch:_C._dynamo.guards._empty_strided_cuda")
 # These loop in C++, which matters with hundreds of small tensors.
 flatten = find("torch._utils:_flatten_dense_tensors")
 unflatten = find("torch._utils:_unflatten_dense_tensors")
+# C++ that no handler sees, such as `to_dlpack`, then raises instead of handing out a null pointer.
+forbid_data_pointer = find("torch:_C._set_throw_on_mutable_data_ptr") or (lambda tensor: None)
 _leaves = find("torch.utils._pytree:tree_leaves")
 _make_wrapper = find("torch:Tensor._make_wrapper_subclass")
 _functorch_active = find("torch:_C._are_functorch_transforms_active")

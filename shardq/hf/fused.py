@@ -31,7 +31,7 @@ from shardq.kernels.step import reference
 from shardq.nn.gate import Activation, gated
 from shardq.nn.heads import split_heads
 from shardq.nn.lora import project
-from shardq.nn.norm import rms_norm
+from shardq.nn.norm import add_and_norm
 from shardq.tensor.nf4 import NF4Tensor
 
 # All that the attention layers below refer to. A name beyond these is a feature that we would drop.
@@ -42,6 +42,8 @@ _ATTENTION_NAMES = {
     *("ALL_ATTENTION_FUNCTIONS", "get_interface", "_attn_implementation"),
     "eager_attention_forward",
 }
+
+_BLOCK_NAMES = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
 
 
 @functools.cache
@@ -103,16 +105,41 @@ def _norm_settings(module: Any) -> tuple[float, float] | None:
     return None
 
 
-def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+def _norm_serves(module: Any, hidden: Tensor) -> bool:
     weight = module.weight
-    if (
-        type(weight) is not nn.Parameter
-        or weight.requires_grad
-        or weight.dtype != hidden_states.dtype
-        or not module._shardq_fused.serves(module, hidden_states)
-    ):
+    return (
+        type(weight) is nn.Parameter
+        and not weight.requires_grad
+        and weight.dtype == hidden.dtype
+        and module._shardq_fused.serves(module, hidden)
+    )
+
+
+def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    if not _norm_serves(module, hidden_states):
         return _stock(module, hidden_states)
-    return rms_norm(hidden_states, weight, *module._shardq_norm)
+    return add_and_norm(hidden_states, None, module.weight, *module._shardq_norm)[0]
+
+
+def _block(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    first, second = norms = module.input_layernorm, module.post_attention_layernorm
+    if (
+        args
+        or "attention_mask" not in kwargs
+        or module.gradient_checkpointing
+        or not all(
+            "_shardq_norm" in vars(norm)
+            and not torch_internals.has_hooks(norm)
+            and _norm_serves(norm, hidden_states)
+            for norm in norms
+        )
+    ):
+        return _stock(module, hidden_states, *args, **kwargs)
+    normed, residual = add_and_norm(hidden_states, None, first.weight, *first._shardq_norm)
+    attended, _ = module.self_attn(hidden_states=normed, **kwargs)
+    normed, residual = add_and_norm(residual, attended, second.weight, *second._shardq_norm)
+    del attended
+    return residual + module.mlp(normed)
 
 
 def _head_norms(module: Any) -> reference.HeadNorms | None:
@@ -218,6 +245,8 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
     if is_like(module, llama.LlamaMLP) and (activation := _activation_of(module.act_fn)):
         module._shardq_activation = activation
         return _feed_forward
+    if is_like(module, llama.LlamaDecoderLayer) and set(_code(type(module))[1]) <= _BLOCK_NAMES:
+        return _block
     return _attention if _prepare_attention(module) else None
 
 

@@ -23,7 +23,9 @@ _SPECIAL = ("output_attentions", "position_bias", "use_cache")
 
 def recipe_of(block: Any, kwargs: dict[str, Any]) -> Recipe | None:
     """None if the block draws random numbers, has hooks inside, or has code we do not know."""
-    if not is_like(block, LlamaDecoderLayer, Gemma3DecoderLayer) or block._shardq_forward:
+    if not is_like(block, LlamaDecoderLayer, Gemma3DecoderLayer):
+        return None
+    if block._shardq_forward and not hasattr(block, "_shardq_fused"):  # Another library's.
         return None
     attention, mlp = block.self_attn, block.mlp
     keywords = {name: kwargs.get(name) for name in _KEYWORDS}

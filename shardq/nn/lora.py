@@ -65,9 +65,13 @@ def project(
     if any(p.bias is not None for p in projections):
         parts = [input.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
         bias = torch.cat(parts).to(input.dtype)
-    output = _apply(call, input, bias, *factors)
+    narrowed: tuple[Tensor, ...] = ()
+    if call.peaks is not None and factors:  # Forward needs these, so backward gets them too.
+        with torch.no_grad():
+            narrowed = call.narrow(_matrix(input))
+    output = _apply((call, narrowed), input, bias, *factors)
     with torch.no_grad():  # See [Note: saving before computing].
-        call.forward(_matrix(input), bias, _matrix(output))
+        call.forward(_matrix(input), bias, narrowed, _matrix(output))
     return output
 
 
@@ -107,7 +111,9 @@ class _Call:
     def joined_factors(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """One adapter that stands for all: downs stacked, scaled ups on a block diagonal."""
         if len(self.projections) == 1 and len((p := self.adapted[0]).down) == self.rank:
-            return p.down.to(like.dtype), torch.mul(p.up, p.scale, out=like.new_empty(p.up.shape))
+            return p.down.detach().to(like.dtype), torch.mul(
+                p.up, p.scale, out=like.new_empty(p.up.shape)
+            )
         columns = self.adapted[0].down.shape[1]
         both = like.new_zeros(self.rank * (columns + self.outputs))
         down = both[: self.rank * columns].view(self.rank, columns)
@@ -117,12 +123,14 @@ class _Call:
             torch.mul(p.up, p.scale, out=up[outputs, ranks])
         return down, up
 
-    def forward(self, input: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def narrow(self, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The joined factors, and the input through the first."""
+        down, up = self.joined_factors(input)
+        return down, up, input @ down.T
+
+    def forward(self, input: Tensor, bias: Tensor | None, narrowed: Any, out: Tensor) -> None:
         if self.peaks is not None:
-            thin = None
-            if self.adapted:
-                down, up = self.joined_factors(input)
-                thin = input @ down.T, up
+            thin = (narrowed[2], narrowed[1]) if narrowed else None
             int8.product(input, [p.weight for p in self.projections], self.peaks, False, thin, out)
             if bias is not None:
                 out += bias
@@ -131,14 +139,12 @@ class _Call:
         else:
             torch.addmm(bias, input, self.merged_weight(input).T, out=out)
 
-    def backward(self, grad: Tensor, input: Any, needs_input: bool) -> list[Tensor | None]:
+    def backward(self, grad: Tensor, input: Any, narrowed: Any, needs_input: bool) -> list[Any]:
         """The gradients of the input, then of each factor."""
         factor_grads: list[Tensor] = []
         thin = grad_input = None
         if self.adapted:
-            down, up = self.joined_factors(grad)
-            # Each pair of products reads one tensor twice running, which the cache may still hold.
-            narrow_input = input @ down.T
+            down, up, narrow_input = narrowed or self.narrow(input)
             narrow_grad, grad_up = grad @ up, grad.T @ narrow_input
             grad_down = (narrow_grad.T @ input).to(self.adapted[0].down.dtype)
             for p, (outputs, ranks) in zip(self.adapted, self.places, strict=True):
@@ -156,9 +162,10 @@ class _Call:
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, input: Tensor, bias: Any, *factors: Tensor) -> Tensor:
+    def forward(ctx: Any, prepared: Any, input: Tensor, bias: Any, *factors: Tensor) -> Tensor:
+        call, narrowed = prepared
         # The factors are saved only so that autograd notices if they change before backward.
-        ctx.save_for_backward(*((input, *factors) if factors else ()))
+        ctx.save_for_backward(*((input, *factors, *narrowed) if factors else ()))
         ctx.call, ctx.shape = call, input.shape
         return input.new_empty(*input.shape[:-1], call.outputs)
 
@@ -168,7 +175,8 @@ class _Project(torch.autograd.Function):
         saved, needs, grad = ctx.saved_tensors, ctx.needs_input_grad, _matrix(grad)
         with autocast_off(grad.device.type):
             input = _matrix(saved[0]) if saved else None
-            grad_input, *factor_grads = ctx.call.backward(grad, input, needs[1])
+            narrowed = saved[1 + 2 * len(ctx.call.adapted) :]
+            grad_input, *factor_grads = ctx.call.backward(grad, input, narrowed, needs[1])
         grad_input = grad_input.view(ctx.shape) if needs[1] else None
         return None, grad_input, grad.sum(0) if needs[2] else None, *factor_grads
 

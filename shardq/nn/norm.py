@@ -1,4 +1,4 @@
-"""An RMS norm with a frozen weight, in one pass each way."""
+"""An RMS norm with a frozen weight, joined with the residual additions on both sides of it."""
 
 from __future__ import annotations
 
@@ -14,25 +14,36 @@ from shardq.kernels.step import kernels_for
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, frozen: tuple[Tensor, Any]) -> Tensor:
-        ctx.save_for_backward(input)
+    def forward(ctx: Any, input: Tensor, addend: Tensor | None, frozen: Any) -> tuple[Tensor, ...]:
+        normed, total = kernels_for(input).norm_forward(input, *frozen, addend)
+        ctx.save_for_backward(total)
+        ctx.set_materialize_grads(False)
         ctx.frozen = frozen
-        return kernels_for(input).norm_forward(input, *frozen)
+        return normed, total
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (input,) = ctx.saved_tensors
-        return kernels_for(input).norm_backward(input, *ctx.frozen, grad), None
+    def backward(ctx: Any, grad_normed: Tensor | None, grad: Tensor | None) -> tuple[Any, ...]:
+        if grad_normed is not None:
+            (total,) = ctx.saved_tensors
+            grad = kernels_for(total).norm_backward(total, *ctx.frozen, grad_normed, grad)
+        return grad, grad if ctx.needs_input_grad[1] else None, None
 
 
 _apply = torch_internals.direct_apply(_Norm)
 
 
-def rms_norm(input: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
-    """Norm the last dimension and multiply by `offset + weight`. Only `input` gets a gradient."""
+def add_and_norm(
+    input: Tensor, addend: Tensor | None, weight: Tensor, epsilon: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The norm of `input + addend` times `offset + weight`, and that sum. `weight` is frozen.
+
+    Carry the residual stream on from the returned sum, and backward adds its gradient in passing.
+    """
     if weight.shape != input.shape[-1:]:
         raise ValueError(
             f"A weight of shape {tuple(weight.shape)} cannot norm {tuple(input.shape)}."
         )
-    return _apply(input, (weight, (epsilon, offset)))
+    if addend is not None and (addend.shape, addend.dtype) != (input.shape, input.dtype):
+        input, addend = input + addend, None
+    return _apply(input, addend, (weight, (epsilon, offset)))

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from shardq._compat import torch_internals
-from shardq._compat.lookup import find
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
 
@@ -27,9 +26,6 @@ Handler = Callable[..., Any]
 
 # A cast may give a tensor any of these; float64 decodes through float32.
 LOGICAL_DTYPES = (*ops.DTYPES, torch.float64)
-
-# C++ that no handler sees, such as `to_dlpack`, then raises instead of handing out a null pointer.
-_forbid_data_pointer = find("torch:_C._set_throw_on_mutable_data_ptr") or (lambda tensor: None)
 
 # Handlers take the operation, then its arguments. The other modules of this package fill these.
 FUNCTIONS: dict[Any, Handler] = {}
@@ -80,7 +76,7 @@ class NF4Tensor(Tensor):
     ) -> NF4Tensor:
         shape, strides = _geometry(rows, fmt, form, window)
         self = torch_internals.make_wrapper(cls, shape, strides, dtype, rows.device)
-        _forbid_data_pointer(self)
+        torch_internals.forbid_data_pointer(self)
         self._rows, self._format, self._form, self._window = rows, fmt, form, window
         ops.prepare(rows)
         return self

@@ -1,6 +1,7 @@
 """`optimize_` against the same model left as it is."""
 
 import copy
+import gc
 import inspect
 import warnings
 
@@ -298,3 +299,47 @@ def test_attention_that_stays_is_named_once(device):
         warnings.simplefilter("always")
         shardq.optimize_(shardq.optimize_(model), activations="keep")
     assert ["phi model to transformers" in str(w.message) for w in caught] == [True]
+
+
+@pytest.mark.parametrize("activations", ["recompute", "auto"])
+def test_compiled_blocks_replay_dropout(device, monkeypatch, activations):
+    graphs, real_compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda f: real_compile(f, backend=backend))
+    torch.compiler.reset()
+    settings = {"activations": activations, "compile": True}
+    assert_alike(*pair(device, "llama", {"lora_dropout": 0.1}, settings=settings), batch(device))
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+def test_auto_fits_under_any_cap_that_recompute_fits(device):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12}
+    sizes |= {"head_dim": 128, "vocab_size": 32000, "initializer_range": 0.02}
+    model = build(device, dtype=torch.bfloat16, **sizes)
+    total = torch.cuda.mem_get_info()[1]
+
+    def train(cap, **settings):
+        """The most blocks that were kept at once."""
+        runner = optimized_parts(shardq.optimize_(model, **settings)).runners[0]
+        gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(cap / total)
+        optimizer, kept = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]), 0
+        for sequences, length in [(2, 1024)] * 4 + [(8, 2048)] * 4 + [(8, 1500), (2, 1024)]:
+            ids = torch.randint(32000, (sequences, length), device=device)
+            model(ids, labels=ids).loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+            kept = max(kept, runner.kept * (length == 2048))
+        return kept
+
+    try:
+        train(total, activations="recompute", compile=False)
+        least = torch.cuda.max_memory_reserved()
+        kept = [train(least + (spare << 30), activations="auto") for spare in (0, 4, 12)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert kept[0] < kept[1] < kept[2] == 12

@@ -133,17 +133,24 @@ def _inverse_rms(values: Tensor, epsilon: float) -> Tensor:
     return (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
-def norm_forward(input: Tensor, weight: Tensor, settings: tuple[float, float]) -> Tensor:
-    """An RMS norm. `settings` are its epsilon, and an offset to add to the weight."""
-    values = input.float()
-    return (values * _inverse_rms(values, settings[0]) * (settings[1] + weight.float())).to(input)
+def norm_forward(
+    input: Tensor, weight: Tensor, settings: Any, addend: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """An RMS norm of `input + addend`, and that sum. `settings` are (epsilon, weight's offset)."""
+    total = input if addend is None else input + addend
+    values = total.float()
+    normed = values * _inverse_rms(values, settings[0]) * (settings[1] + weight.float())
+    return normed.to(input.dtype), total
 
 
-def norm_backward(input: Tensor, weight: Tensor, settings: Any, grad: Tensor) -> Tensor:
+def norm_backward(
+    input: Tensor, weight: Tensor, settings: Any, grad: Tensor, addend: Tensor | None = None
+) -> Tensor:
+    """The gradient of what was normed, plus `addend`."""
     values, grad = input.float(), grad * (settings[1] + weight.float())
     inverse = _inverse_rms(values, settings[0])
-    along = (grad * values).mean(-1, keepdim=True) * inverse**2
-    return (inverse * (grad - values * along)).to(input)
+    grad = inverse * (grad - values * (grad * values).mean(-1, keepdim=True) * inverse**2)
+    return (grad if addend is None else grad + addend).to(input.dtype)
 
 
 def heads_forward(
@@ -157,7 +164,7 @@ def heads_forward(
     *turned, value = _split(joined, counts)
     for index, heads in enumerate(turned):
         if norms is not None:
-            heads = norm_forward(heads, norms[index], norms[2:])
+            heads = norm_forward(heads, norms[index], norms[2:])[0]
         turned[index] = heads * cos.unsqueeze(2) + _swap_halves(heads) * sin.unsqueeze(2)
     return tuple(heads.to(joined.dtype, copy=True).contiguous() for heads in (*turned, value))
 

@@ -34,7 +34,8 @@ def dequantize_kernel(
     WIDE: tl.constexpr,
 ):
     # Unsigned, since signed division takes several more instructions.
-    program = tl.program_id(0).to(tl.uint64 if WIDE else tl.uint32)
+    # Last rows first, so that the first, which a product reads next, are still in the L2 cache.
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.uint64 if WIDE else tl.uint32)
     index = program * PIECES + tl.arange(0, PIECES)[:, None]
     # Each word of codes makes one piece, so SCALES_AT is also the number of pieces in a row.
     row, piece = index // SCALES_AT, index % SCALES_AT

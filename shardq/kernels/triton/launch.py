@@ -18,7 +18,7 @@ from shardq.kernels.triton.startup import wait_for_warm_up
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Calling a compiled kernel directly saves about 10 us, but the convention is Triton's own.
-# Versions that have not run on a GPU take the public path.
+# Versions that have not run on a GPU launch through `compiled[grid]` instead.
 DIRECT_LAUNCH = triton.__version__.startswith("3.6.") and torch.version.hip is None
 
 Grid = tuple[int, int, int]
@@ -125,8 +125,24 @@ class Kernel:
             )
         with torch.cuda.device_of(tensors[0]):
             compiled = self.function[grid](*tensors, count, **self.constants, **self.options)
-        if DIRECT_LAUNCH and not INTERPRETED and count < 2**31:
-            self.launch = self._direct_launch(compiled, len(tensors) + 1)
+        if not INTERPRETED and count < 2**31:
+            shorten = self._direct_launch if DIRECT_LAUNCH else self._compiled_launch
+            self.launch = shorten(compiled, len(tensors) + 1)
+
+    def _compiled_launch(self, compiled: Any, arguments: int) -> Launch:
+        """`compiled[grid](...)`, which skips Triton's search for the specialisation."""
+        on_grid, index = compiled.__getitem__, self.device.index  # by name: it may be a proxy
+        constants = [self.constants[name] for name in self.function.arg_names[arguments:]]
+        one_gpu, current_device = torch.cuda.device_count() == 1, torch.cuda.current_device
+
+        def launch(grid: Grid, tensors: tuple[Tensor, ...], count: int) -> None:
+            stored = all(map(Tensor.data_ptr, tensors))
+            if count < 2**31 and stored and (one_gpu or current_device() == index):
+                on_grid(grid)(*tensors, count, *constants)
+            else:
+                self._launch_through_triton(grid, tensors, count)
+
+        return launch
 
     def _direct_launch(self, compiled: Any, arguments: int) -> Launch:
         launcher, index = compiled.run, self.device.index
