@@ -37,7 +37,7 @@ RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE",
 ON_CPU = not torch.cuda.is_available()
 CASE_SECONDS = 150 if ON_CPU else 75
 STEPS = 2
-PAD = 101
+EOS, PAD = 101, 102
 
 TRAINERS = ("sft", "dpo", "grpo")
 # How the model and its adapter come about; see `load`.
@@ -242,7 +242,8 @@ def write_inputs(path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
     )
-    special = {"pad_token_id": PAD, "eos_token_id": 102, "vocab_size": 103}
+    assert (tokenizer.eos_token_id, tokenizer.pad_token_id) == (EOS, PAD)
+    special = {"pad_token_id": PAD, "eos_token_id": EOS, "vocab_size": 103}
     tokenizer.save_pretrained(tiny.save(path / "model", **special))
     tiny.save(path / "tied", "qwen2", **special)
     base = AutoModelForCausalLM.from_pretrained(path / "model")
