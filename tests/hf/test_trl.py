@@ -16,18 +16,11 @@ if torch.cuda.is_available():
     QUICK += ["sft-tied-fsdp", "sft-nf4config-fsdp", "sft-bf16-fsdp", "sft-replicated-fsdp"]
     QUICK += ["dpo-late-plain", "dpo-optimized-fsdp", "dpo-nf4config-plain", "sft-bf16-plain"]
     QUICK += ["grpo-late-fsdp", "grpo-nf4config-fsdp", "grpo-optimized-plain", "example"]
-
-
-def marks(case):
-    if case not in QUICK:
-        yield pytest.mark.slow
-    if case.startswith("dpo-optimized") and Version(transformers.__version__) > Version("5.17.99"):
-        yield pytest.mark.xfail(
-            reason="DPO turns checkpointing back on before optimize_ recomputes"
-        )
-
-
-CASES = [pytest.param(case, marks=list(marks(case))) for case in trl_job.CASES if case != "refusal"]
+CASES = [
+    pytest.param(case, marks=() if case in QUICK else pytest.mark.slow)
+    for case in trl_job.CASES
+    if case != "refusal"
+]
 
 
 def alone(case):
