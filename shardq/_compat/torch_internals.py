@@ -126,6 +126,11 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The dictionary itself in which a module holds its children."""
+    return module._modules
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -216,6 +221,26 @@ def reduces_gradients(model: nn.Module) -> bool:
     """False after FSDP2's `set_requires_gradient_sync(False)`, which has no getter."""
     states = (m._get_fsdp_state() for m in model.modules() if hasattr(m, "_get_fsdp_state"))  # type: ignore[operator]
     return next((group.reduce_grads for state in states for group in _fsdp_groups(state)), True)
+
+
+def drop_from_fsdp(root: nn.Module, parameters: set[nn.Parameter]) -> None:
+    """FSDP2 has no public way to let go of a parameter."""
+    module: Any
+    for module in root.modules():
+        if not hasattr(module, "_get_fsdp_state"):
+            continue
+        state = module._get_fsdp_state()
+        for group in list(_fsdp_groups(state)):
+            group.comm_ctx.post_forward_order = []  # Or backward might prefetch an emptied group.
+            for record in [p for p in group.fsdp_params if p.sharded_param in parameters]:
+                record._post_load_hook_handle.remove()
+                group.fsdp_params.remove(record)
+            if group.fsdp_params:
+                continue
+            if hasattr(state, "_fsdp_param_groups"):
+                state._fsdp_param_groups.remove(group)
+            else:
+                state._fsdp_param_group = None
 
 
 def fsdp_unit_of(module: Any) -> int:

@@ -162,8 +162,8 @@ class Planner:
         return kept, kept + width * (2 * inner + hidden)
 
 
-def _describe_auto(config: Any, options: Options) -> list[str]:
-    kept = Planner(config, replace(options, activations="keep"), options.plan or 1).plan()
+def _describe_auto(config: Any, options: Options, ranks: int) -> list[str]:
+    kept = Planner(config, replace(options, activations="keep"), ranks).plan()
     return [
         "This is the least that --activations auto needs. It spends what else is free on speed:",
         f"{kept.peak / GIB:.2f} GiB keeps all activations, and more keeps gathered weights.",
@@ -171,7 +171,8 @@ def _describe_auto(config: Any, options: Options) -> list[str]:
 
 
 def describe(config: Any, options: Options) -> str:
-    planner = Planner(config, options, options.plan)
+    ranks = options.plan or 1
+    planner = Planner(config, options, ranks)
     ours, dense = planner.plan(), planner.plan(packed=False)
     rows = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
     rows["peak allocated"] = ours.peak, dense.peak
@@ -180,7 +181,7 @@ def describe(config: Any, options: Options) -> str:
     rows["all-gathered a step"] = ours.gathered, dense.gathered
     return "\n".join(
         [
-            f"{options.model} on {options.plan} GPU{'s' * (options.plan > 1)}: "
+            f"{options.model} on {ranks} GPU{'s' * (ranks > 1)}: "
             f"{options.batch_size} rows a step, {options.micro_batch_size} x {options.seq_len} "
             f"tokens at a time a rank, activations: {options.activations}",
             "",
@@ -188,6 +189,6 @@ def describe(config: Any, options: Options) -> str:
             *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in rows.items()),
             "",
             "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
-            *(_describe_auto(config, options) if options.activations == "auto" else ()),
+            *(_describe_auto(config, options, ranks) if options.activations == "auto" else ()),
         ]
     )

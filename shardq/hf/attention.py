@@ -53,7 +53,9 @@ def _attend(
     if attention_mask is None or attention_mask.numel():
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     return packed_attention(
-        *(heads.transpose(1, 2) for heads in (query, key, value)),
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         options.get("cu_seq_lens_q"),
         scale=options.get("scaling"),
         window=options.get("sliding_window"),

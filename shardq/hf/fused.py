@@ -47,13 +47,13 @@ _BLOCK_NAMES = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp
 
 
 @functools.cache
-def _code(kind: type) -> tuple[Any, ...]:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)  # type: ignore[attr-defined]
+def _code(kind: Any) -> tuple[Any, ...]:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return (code.co_code, code.co_names, code.co_consts) if code else ()
 
 
-def is_like(module: Any, *kinds: type) -> bool:
-    return _code(type(module)) in map(_code, kinds)
+def is_like(module: Any, *kinds: Any) -> bool:
+    return _code(module.__class__) in map(_code, kinds)
 
 
 def _stock(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -172,7 +172,7 @@ def _attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
 
     keys = module.k_proj.out_features // module.head_dim
     heads = split_heads(
-        joined, *angles, (joined.shape[-1] // module.head_dim - 2 * keys, keys), norms
+        joined, angles[0], angles[1], (joined.shape[-1] // module.head_dim - 2 * keys, keys), norms
     )
     del joined
     if window_of is not None:
@@ -223,7 +223,7 @@ def _prepare_attention(module: Any) -> bool:
     family = inspect.unwrap(type(module).forward).__module__
     whole_heads = getattr(module.config, "rope_parameters", None) or {}
     if (
-        not set(_code(type(module))[1]) <= _ATTENTION_NAMES
+        not set(_code(module.__class__)[1]) <= _ATTENTION_NAMES
         or whole_heads.get("partial_rotary_factor", 1) != 1
         or not _turns_like_llama(family)
     ):
@@ -245,7 +245,7 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
     if is_like(module, llama.LlamaMLP) and (activation := _activation_of(module.act_fn)):
         module._shardq_activation = activation
         return _feed_forward
-    if is_like(module, llama.LlamaDecoderLayer) and set(_code(type(module))[1]) <= _BLOCK_NAMES:
+    if is_like(module, llama.LlamaDecoderLayer) and set(_code(module.__class__)[1]) <= _BLOCK_NAMES:
         return _block
     return _attention if _prepare_attention(module) else None
 

@@ -169,7 +169,7 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             block.gradient_checkpointing = False
     if torch.compiler.is_compiling():
         return args, kwargs
-    names = list(_parameters_of(type(owner)))
+    names = list(_parameters_of(owner.__class__))
     kwargs, args = dict(zip(names, args, strict=False)) | kwargs, ()
     if any(map(_is_cache, kwargs.values())):
         return args, kwargs

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from shardq._compat import transformers_internals
 from shardq.hf import adapters, late_adapters, tree
 from shardq.parallel import fsdp, precision
+from shardq.parallel.units import gather_units
 from shardq.tensor.nf4 import NF4Tensor
 
 
@@ -46,7 +47,11 @@ def arrange(
             late_adapters.allow_copies(end)
     elif not replicate_adapter:
         late_adapters.allow_filling(model)
-    units = (*fsdp.untied(model, copies), *blocks, *fsdp.untied(model, ends))
+    # FSDP2 casts the inputs of only the first block of a unit.
+    together = replicate_adapter and compute == dtype
+    middle = gather_units(blocks, whole) if together else [[block] for block in blocks]
+    first, last = ([[module] for module in fsdp.untied(model, some)] for some in (copies, ends))
+    units = (*first, *middle, *last)
     fsdp.shard(model, units, options, whole=whole, entrances=[base.base_model])
     # PEFT's generate goes around the root's forward, and so around its all-gather.
     if base is not model and hasattr(model, "generate"):

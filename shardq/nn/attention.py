@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,15 +59,18 @@ def packed_attention(
     if flash and not (plain and length % _PLANNED_LENGTHS == 0):
         if boundaries is None:
             boundaries = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length
-        flat = [x.flatten(0, 1).contiguous() for x in (query, key, value)]
-        sizes = (boundaries, boundaries, length, length)
-        output = varlen_attn(*flat, *sizes, scale=scale, window_size=(reach, 0), **_GROUPED)  # type: ignore[arg-type]
-        return output.view(query.shape)  # type: ignore[union-attr]
+        arguments: Any = [x.flatten(0, 1).contiguous() for x in (query, key, value)]
+        arguments += boundaries, boundaries, length, length
+        options: Any = {"scale": scale, "window_size": (reach, 0), **_GROUPED}
+        output: Any = varlen_attn(*arguments, **options)
+        return output.view(query.shape)
 
     if not flash:  # The other kernels that save memory want as many key heads as query heads.
         key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
     return F.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (query, key, value)),
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         attn_mask=None if plain else _mask(batch, length, boundaries, reach, query.device),
         dropout_p=dropout,
         is_causal=plain,

@@ -9,10 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-
-def _tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The module's live tables of children and of parameters."""
-    return module._modules, module._parameters
+from shardq._compat.torch_internals import children_of, parameters_of
 
 
 class Census:
@@ -38,7 +35,7 @@ class Census:
     def forget(self, released: set[nn.Parameter]) -> None:
         """Count as plain these parameters, which FSDP2 has let go of."""
         for module, keys in self._sharded.items():
-            keys -= {key for key, p in _tables(module)[1].items() if p in released}
+            keys -= {key for key, p in parameters_of(module).items() if p in released}
         self._count = -1  # So that the next refresh looks again.
 
     def _take(self) -> None:
@@ -49,7 +46,7 @@ class Census:
         self._occupants: list[nn.Parameter | None] = []
         names: dict[nn.Parameter, str] = {}
         for prefix, module in self._root.named_modules():
-            children, parameters = _tables(module)
+            children, parameters = children_of(module), parameters_of(module)
             self._children.append(children)
             self._parameters.append(parameters)
             for key, parameter in parameters.items():

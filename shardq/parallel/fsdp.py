@@ -19,7 +19,7 @@ _SMALL_VECTOR = 1 << 16
 
 def shard(
     model: nn.Module,
-    units: Iterable[nn.Module],
+    units: Iterable[list[nn.Module]],
     options: dict[str, Any],
     *,
     whole: Iterable[nn.Parameter] = (),
@@ -31,9 +31,9 @@ def shard(
     stay outside FSDP2; see `replicas.keep_equal`, which also explains `entrances`.
     """
     ignored = {*whole, *(options.get("ignored_params") or ())}
-    for module in (*units, model):
-        if not isinstance(module, FSDPModule):
-            fully_shard(module, **{**options, "ignored_params": ignored or None})
+    for unit in (*units, [model]):
+        if modules := [module for module in unit if not isinstance(module, FSDPModule)]:
+            fully_shard(modules, **{**options, "ignored_params": ignored or None})
     replicas.keep_equal(model, options["mesh"], entrances)
 
 

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -28,7 +27,7 @@ def replicate_trained_(root: nn.Module) -> set[nn.Parameter]:
     }
     if not successors:
         return set()
-    _drop_from_groups(root, set(successors))
+    torch_internals.drop_from_fsdp(root, set(successors))
     for module in root.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if old in successors:
@@ -54,22 +53,3 @@ def _follow_successors() -> None:
                     }
 
     register_optimizer_step_pre_hook(update)
-
-
-def _drop_from_groups(root: nn.Module, parameters: set[nn.Parameter]) -> None:
-    """FSDP2 has no public way to let go of a parameter."""
-    for module in root.modules():
-        if not isinstance(module, FSDPModule):
-            continue
-        state: Any = module._get_fsdp_state()
-        for group in list(torch_internals._fsdp_groups(state)):
-            group.comm_ctx.post_forward_order = []  # Or backward might prefetch an emptied group.
-            for record in [p for p in group.fsdp_params if p.sharded_param in parameters]:
-                record._post_load_hook_handle.remove()
-                group.fsdp_params.remove(record)
-            if group.fsdp_params:
-                continue
-            if hasattr(state, "_fsdp_param_groups"):
-                state._fsdp_param_groups.remove(group)
-            else:
-                state._fsdp_param_group = None

@@ -16,13 +16,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardq._compat import torch_internals
-from shardq._compat.lookup import find
 from shardq.parallel import outsiders
 from shardq.parallel.census import Census
-
-# These loop in C++, which matters with hundreds of small tensors.
-_flatten = find("torch._utils:_flatten_dense_tensors")
-_unflatten = find("torch._utils:_unflatten_dense_tensors")
 
 _ATTRIBUTE = "_shardq_replicas"
 
@@ -122,10 +117,10 @@ class _Replicas:
             users[unused] = 0
         for index in unused:
             grads[index] = torch.zeros_like(trained[index])
-        flat = _flatten([*grads, users])  # At least float32, by promotion.
+        flat = torch_internals.flatten([*grads, users])  # At least float32, by promotion.
         for group in self.groups:
             dist.all_reduce(flat, group=group)
-        torch_internals.copy_each(grads, _unflatten(flat.div_(self.ranks), grads))
+        torch_internals.copy_each(grads, torch_internals.unflatten(flat.div_(self.ranks), grads))
         if unused:  # Only then does the host wait for the device.
             shares = flat[-len(grads) :].tolist()
             for index in unused:
@@ -143,10 +138,10 @@ class _Replicas:
         for dtype in dict.fromkeys(parameter.dtype for parameter in parameters.values()):
             # Through `data`, so that graphs which hold a frozen one stay valid.
             values = [p.data for p in parameters.values() if p.dtype == dtype]
-            flat = _flatten(values)
+            flat = torch_internals.flatten(values)
             for group in self.groups:
                 dist.broadcast(flat, group=group, group_src=0)
-            torch_internals.copy_each(values, _unflatten(flat, values))
+            torch_internals.copy_each(values, torch_internals.unflatten(flat, values))
 
     def _gather(self, value: Any) -> list[Any]:
         """`value` from each rank of the mesh, which need not be the whole world."""

@@ -113,7 +113,8 @@ class _Recording:
             return grad, torch_internals.flatten(others) if others else None
 
         with torch.autograd.set_multithreading_enabled(False):
-            recorder.rehearse(lambda: (backward(forward()), saved.clear()))
+            recorder.rehearse(lambda: backward(forward()))
+            saved.clear()
             self.forward, output = recorder.record(forward)
             self.backward, self.grads = recorder.record(lambda: backward(output))
         self.output = output.detach()

@@ -263,6 +263,7 @@ def main(path, *cases):
     gc.freeze()  # Checkpointing collects garbage, which is slow over all that was imported.
     for case in cases:
         start = time.monotonic()
+        os.environ.pop("ACCELERATE_USE_FSDP", None)  # accelerate leaves it set for good.
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)  # Shows where it hangs.
         try:
             special = {"example": example, "refusal": refusal}.get(case)

@@ -164,7 +164,7 @@ def heads_forward(
     *turned, value = _split(joined, counts)
     for index, heads in enumerate(turned):
         if norms is not None:
-            heads = norm_forward(heads, norms[index], norms[2:])[0]
+            heads = norm_forward(heads, norms[:2][index], norms[2:])[0]
         turned[index] = heads * cos.unsqueeze(2) + _swap_halves(heads) * sin.unsqueeze(2)
     return tuple(heads.to(joined.dtype, copy=True).contiguous() for heads in (*turned, value))
 
@@ -178,7 +178,7 @@ def heads_backward(
         grad = grad * cos.unsqueeze(2) - _swap_halves(grad * sin.unsqueeze(2))
         if norms is not None:
             heads = _split(joined, (grads[0].shape[2], grads[1].shape[2]))[index]
-            grad = norm_backward(heads, norms[index], norms[2:], grad)
+            grad = norm_backward(heads, norms[:2][index], norms[2:], grad)
         turned[index] = grad
     return torch.cat([*turned, value], 2).flatten(2).to(grads[0].dtype)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -64,7 +65,8 @@ def product_kernel(
 def tile_for(device: torch.device) -> tuple[int, ...]:
     if device.type != "cuda":
         return TILES[True]  # The interpreter.
-    return TILES[torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200 << 10]
+    card: Any = torch.cuda.get_device_properties(device)
+    return TILES[card.shared_memory_per_block_optin > 200 << 10]
 
 
 def int8_product(
