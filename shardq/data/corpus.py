@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shutil
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
-from shardq.data import readers, records
-from shardq.data.records import Chat
+from shardq.data import readers, records, sources, workers
+from shardq.data.cache import cached
+from shardq.data.records import Chat, Columns
+from shardq.data.remarks import Notes, Remarks, blame, note
 from shardq.data.tokens import Encoded, Encoder
 
-# Part of every cache key: raise it when the files, or the samples a record gives, change.
-_CACHE_VERSION = 2
-_BATCH_CHARS = 1 << 18
+_BATCH_CHARS = 1 << 17
 _TOKEN = np.dtype([("id", "<i4"), ("target", "?")])
 _SAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
 
-_REMARKS = {
-    "empty": "skipped: no text, or no answer",
-    "unreached": "skipped: the answer starts past --seq-len",
-    "truncated": "truncated to --seq-len",
-    "split": "longer than --seq-len, split into several samples",
-}
+_Batch = list[tuple[str, Any]]
 
 
 class Corpus:
@@ -41,6 +35,7 @@ class Corpus:
         summary = json.loads((folder / "summary.json").read_text())
         self.fingerprint: str = summary["fingerprint"]
         self.largest_id: int = summary["largest_id"]
+        self.stop_tokens: list[int] = summary["stop_tokens"]  # Those that end answers and texts.
         self.remarks: list[str] = summary["remarks"]
 
     def __len__(self) -> int:
@@ -52,115 +47,151 @@ class Corpus:
         return tokens["id"], tokens["target"]
 
 
-def cached(root: Path, key: Any, fill: Callable[[Path], None]) -> Path:
-    """The folder for `key` under `root`, filled by one process and never seen half written."""
-    name = hashlib.sha256(json.dumps([_CACHE_VERSION, key]).encode()).hexdigest()[:24]
-    folder, partial = root / name, root / f"{name}.partial"
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / f"{name}.lock"):
-        if not folder.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                fill(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder
+def tokenize(
+    names: Sequence[str],
+    encoder: Encoder,
+    seq_len: int,
+    cache: Path,
+    columns: Columns | None = None,
+) -> Corpus:
+    remarks, columns = Remarks(), dict(columns or {})
+    parts = [part for name in names for part in sources.resolve(name, remarks)]
+    key = [[*map(sources.identity, parts)], remarks.lines(), columns, encoder.identity(), seq_len]
+
+    def fill(folder: Path) -> None:
+        encode = partial(_encode, encoder, seq_len, columns)
+        batches = _batches(readers.read(parts, columns, remarks))
+        with closing(workers.map_in_order(encode, batches)) as results:
+            _write(folder, results, remarks, ", ".join(names))
+
+    return Corpus(cached(cache, key, fill))
 
 
-def tokenize(sources: Sequence[str], tokenizer: Any, seq_len: int, cache: Path) -> Corpus:
-    encoder = Encoder(tokenizer)
-    key = [[(s, readers.identity(s)) for s in sources], encoder.identity(), seq_len]
-    return Corpus(cached(cache, key, lambda folder: _write(folder, sources, encoder, seq_len)))
+class Fingerprint:
+    """Names a stream of samples, however it was batched. Stored runs hold it: never change it."""
 
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self.tokens = self.samples = 0
 
-def _write(folder: Path, sources: Sequence[str], encoder: Encoder, seq_len: int) -> None:
-    counts: Counter[str] = Counter()
-    first_places: dict[str, str] = {}
-    digest, position, largest_id = hashlib.sha256(), 0, 0
-    encoded = _encode(sources, encoder, seq_len)
-    with open(folder / "tokens", "wb") as tokens_file, open(folder / "samples", "wb") as index_file:
-        for place, is_text, record in tqdm(
-            encoded, "Tokenizing", unit=" records", disable=None, leave=False
+    def add(self, tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Take in samples that `pack` has joined, and return their entries in the index."""
+        entries, starts = np.empty(len(lengths), _SAMPLE), np.cumsum(lengths) - lengths
+        entries["start"], entries["length"] = self.tokens + starts, lengths
+        raw, raw_entries = tokens.view(np.uint8), entries.view(np.uint8).reshape(len(lengths), -1)
+        for index, (start, length) in enumerate(
+            zip(starts.tolist(), lengths.tolist(), strict=True)
         ):
-            samples, remark = _fit(record, is_text, seq_len, encoder.bos)
-            if remark:
-                counts[remark] += 1
-                first_places.setdefault(remark, place)
-            for ids, targets in samples:
-                tokens = np.empty(len(ids), _TOKEN)
-                tokens["id"], tokens["target"] = ids, targets
-                tokens["target"][0] = False  # Nothing comes before it to predict it from.
-                entry = np.array((position, len(ids), tokens["target"].sum()), _SAMPLE)
-                for file, data in ((tokens_file, tokens.tobytes()), (index_file, entry.tobytes())):
-                    file.write(data)
-                    digest.update(data)
-                position, largest_id = position + len(ids), max(largest_id, int(ids.max()))
-    remarks = [
-        f"{count:,} record{'s' * (count > 1)} {_REMARKS[kind]} (first: {first_places[kind]})"
-        for kind, count in counts.items()
-    ]
-    if not position:
-        raise ValueError("; ".join([f"{', '.join(sources)}: nothing to train on", *remarks]))
-    summary = {"fingerprint": digest.hexdigest()[:16], "largest_id": largest_id, "remarks": remarks}
-    (folder / "summary.json").write_text(json.dumps(summary))
+            entries["targets"][index] = np.count_nonzero(tokens["target"][start : start + length])
+            self._digest.update(
+                raw[start * _TOKEN.itemsize : (start + length) * _TOKEN.itemsize].data
+            )
+            self._digest.update(raw_entries[index].data)
+        self.tokens, self.samples = self.tokens + len(tokens), self.samples + len(lengths)
+        return entries
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()[:16]
 
 
-def _fit(
-    record: Encoded | None, is_text: bool, seq_len: int, bos: int | None
-) -> tuple[list[Encoded], str | None]:
-    """The samples that a record gives, and the remark that it earns."""
+def pack(samples: list[Encoded]) -> tuple[np.ndarray, np.ndarray]:
+    """The samples' tokens as they are stored, one after another, and the length of each sample."""
+    lengths = np.array([len(ids) for ids, _ in samples], np.int64)
+    tokens = np.empty(lengths.sum(), _TOKEN)
+    if samples:
+        np.concatenate([ids for ids, _ in samples], out=tokens["id"])
+        np.concatenate([targets for _, targets in samples], out=tokens["target"])
+        # Nothing comes before a sample's first token to predict it from.
+        tokens["target"][np.cumsum(lengths) - lengths] = False
+    return tokens, lengths
+
+
+def fit(
+    record: Encoded | None, is_text: bool, seq_len: int, bos: int | None, notes: Notes
+) -> list[Encoded]:
+    """The samples that a record gives."""
     if record is None or len(record[0]) < 2:
-        return [], "empty"
+        note(notes, "skipped: no text, or no answer")
+        return []
     ids, targets = record
     if is_text and len(ids) > seq_len:
+        note(notes, "longer than --seq-len, split into several samples")
         # Pieces overlap by one token, so that every token is predicted once.
         starts = range(0, len(ids) - 1, seq_len - 1)
         pieces = [(ids[s : s + seq_len].copy(), targets[s : s + seq_len]) for s in starts]
         if bos is not None:
             for piece, _ in pieces:
                 piece[0] = bos  # In place of the overlap, which is a target in the piece before.
-        return pieces, "split"
+        return pieces
     if not targets[1:seq_len].any():
-        return [], "unreached"
-    return [(ids[:seq_len], targets[:seq_len])], "truncated" if len(ids) > seq_len else None
+        note(notes, "skipped: the answer starts past --seq-len")
+        return []
+    if len(ids) > seq_len:
+        note(notes, "truncated to --seq-len")
+    return [(ids[:seq_len], targets[:seq_len])]
 
 
-@contextmanager
-def _blame(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
+@dataclass
+class _Result:
+    records: int
+    tokens: np.ndarray
+    lengths: np.ndarray
+    stop_tokens: set[int]
+    remarks: Remarks
 
 
-def _render(sources: Sequence[str], encoder: Encoder) -> Iterator[list[tuple[str, Any, str]]]:
-    """Batches of `(place, parsed record, its text)`, bounded in size."""
+def _batches(found: Iterator[tuple[str, Any, int]]) -> Iterator[_Batch]:
     batch, size = [], 0
-    for source in sources:
-        for place, raw in readers.read(source):
-            with _blame(place):
-                record = records.parse(raw)
-                text = encoder.render(record) if isinstance(record, Chat) else record or ""
-            batch.append((place, record, text))
-            size += len(text) + 100
-            if size > _BATCH_CHARS:
-                yield batch
-                batch, size = [], 0
-    yield batch
+    for place, record, length in found:
+        batch.append((place, record))
+        size += length + 100
+        if size > _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def _encode(
-    sources: Sequence[str], encoder: Encoder, seq_len: int
-) -> Iterator[tuple[str, bool, Encoded | None]]:
-    for batch in _render(sources, encoder):
-        texts = iter(encoder.texts([text for _, r, text in batch if isinstance(r, str)]))
-        chats = iter(encoder.split([text for _, r, text in batch if isinstance(r, Chat)]))
-        for place, record, text in batch:
+def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> _Result:
+    samples, remarks = [], Remarks()
+    encoder.stop_tokens = set()
+    for place, raw in batch:
+        notes: Notes = {}
+        with blame(place):
+            record = records.parse(raw, columns, notes)
             if isinstance(record, Chat):
-                with _blame(place):
-                    encoded = encoder.mark(record, text, next(chats), seq_len)
-                yield place, False, encoded
+                encoded = encoder.chat(record, seq_len, notes)
             else:
-                yield place, True, None if record is None else next(texts)
+                encoded = None if record is None else encoder.text(record, notes)
+        samples += fit(encoded, isinstance(record, str), seq_len, encoder.bos, notes)
+        for phrase, names in notes.items():
+            remarks.add("record", phrase, place, names)
+    return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks)
+
+
+def _write(folder: Path, results: Iterator[_Result], about_files: Remarks, name: str) -> None:
+    fingerprint, remarks, largest_id = Fingerprint(), Remarks(), 0
+    stop_tokens: set[int] = set()
+    with (
+        open(folder / "tokens", "wb") as tokens_file,
+        open(folder / "samples", "wb") as index_file,
+        tqdm(desc="Tokenizing", unit=" records", disable=None, leave=False) as progress,
+    ):
+        for result in results:
+            if len(result.lengths):
+                index_file.write(fingerprint.add(result.tokens, result.lengths).tobytes())
+                tokens_file.write(result.tokens.view(np.uint8).data)
+                largest_id = max(largest_id, int(result.tokens["id"].max()))
+            stop_tokens |= result.stop_tokens
+            remarks.merge(result.remarks)
+            progress.update(result.records)
+    lines = about_files.lines() + remarks.lines()
+    if not fingerprint.samples:
+        raise ValueError("; ".join([f"{name}: nothing to train on", *lines]))
+    summary = {
+        "fingerprint": str(fingerprint),
+        "largest_id": largest_id,
+        "stop_tokens": sorted(stop_tokens),
+        "remarks": lines,
+    }
+    (folder / "summary.json").write_text(json.dumps(summary))

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardq.data.messages import Message, parse_messages, refuse_media
+from shardq.data.remarks import Notes, note
+from shardq.data.values import (
+    as_fields,
+    as_list,
+    as_text,
+    decoded,
+    field_name,
+    is_blank,
+    without_nulls,
+)
+
 # In order of preference: Alpaca files often carry a rendered `text` column as well.
-_SHAPES = (
+SHAPES = (
     ("messages",),
     ("conversations",),
     ("prompt", "completion"),
@@ -18,128 +29,156 @@ _SHAPES = (
     ("question", "answer"),
     ("text",),
 )
+FIELDS = (
+    *dict.fromkeys(name for shape in SHAPES for name in shape),
+    *("input", "context", "system", "history", "tools"),
+)
 EXPECTED = "text, messages, conversations, prompt and completion, or instruction and output"
+COLUMNS_HINT = "name your own with --columns, as in --columns prompt=NAME completion=NAME"
+UNUSED = "with fields that are not used"
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
-}
+Columns = Mapping[str, str]  # The user's own name for each of some of FIELDS.
+
+
+class ArrowRecord(dict[str, Any]):
+    """A record from Arrow, which gives each object the keys of all the others, as nulls."""
 
 
 @dataclass
 class Chat:
-    messages: list[dict[str, Any]]
-    answers: list[int]  # Indices of the messages to learn.
+    messages: list[Message]
     tools: list[Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # Variables for the template.
 
 
-def field_name(key: str) -> str:
-    return key.strip("\ufeff").strip().lower()
+def find_shape(names: Iterable[str], columns: Columns) -> tuple[str, ...] | None:
+    """The shape of a record with these fields. One that the user's `columns` point to is first."""
+    present = set(_renamed(dict.fromkeys(names), columns))
+    shapes = [shape for shape in SHAPES if present.issuperset(shape)]
+    return max(shapes, key=lambda shape: len(columns.keys() & shape), default=None)
 
 
-def find_shape(names: Iterable[str]) -> tuple[str, ...] | None:
-    present = set(names)
-    return next((shape for shape in _SHAPES if present.issuperset(shape)), None)
+def _renamed(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    if not columns:
+        return fields
+    mapped = {ours: fields[theirs] for ours, theirs in columns.items() if theirs in fields}
+    rest = {name: value for name, value in fields.items() if name not in columns.values()}
+    return {f"{n} (replaced)" if n in mapped else n: v for n, v in rest.items()} | mapped
 
 
-def parse(record: Any) -> str | Chat | None:
+def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
     """The text or chat in `record`, or None if it has nothing to learn. Raises ValueError."""
-    fields = _fields(record, "the record")
+    if not isinstance(record, dict):
+        raise ValueError(f"the record must be an object with named fields, not {record!r:.60}")
+    names = [field_name(key) for key in record]
+    if isinstance(record, ArrowRecord):
+        record = without_nulls(record)
+    fields = as_fields(record, "the record")
     # A table that mixes shapes leaves the other shapes' cells empty.
-    shape = find_shape(name for name, value in fields.items() if value != "") or find_shape(fields)
+    filled = {name: value for name, value in fields.items() if value != ""}
+    shape = find_shape(filled, columns) or _best_filled(names, filled, columns)
     if shape is None:
-        found = ", ".join(
-            key if value is not None else f"{key} (null)" for key, value in record.items()
-        )
-        raise ValueError(f"expected {EXPECTED}; found {found[:200] or 'no fields'}")
+        found = ", ".join(names)[:200] or "no fields"
+        raise ValueError(f"expected {EXPECTED}; found {found}; {COLUMNS_HINT}")
+    if absent := [name for name in columns.values() if name not in names]:
+        note(notes, "without a field that --columns names", *absent)
+    fields = _renamed(filled, columns)
+    refuse_media(fields, "the record")
+
+    parsed: str | Chat | None
     if shape == ("text",):
         # Beside a question whose answer is null or empty, `text` is only that question rendered.
-        names = set(map(field_name, record))
-        if any(len(pair) == 2 and fields.get(pair[0]) and pair[1] in names for pair in _SHAPES):
+        pairs = (pair for pair in SHAPES if len(pair) == 2 and "text" not in columns)
+        if any(pair[0] in fields and columns.get(pair[1], pair[1]) in names for pair in pairs):
             return None
-        text = _text(fields["text"], "text")
-        return text if text.strip() else None
-
-    if len(shape) == 1:
-        context, reply = [], _messages(fields[shape[0]], shape[0])
+        text = as_text(fields.pop("text", None), "text")
+        parsed = None if is_blank(text) else text
     else:
-        context = _turns(fields[shape[0]], shape[0], "user")
-        reply = _turns(fields[shape[1]], shape[1], "assistant")
-        extra = _text(fields.get("input") or fields.get("context") or "", "input")
-        if context and extra.strip():
-            context[-1]["content"] = f"{context[-1]['content']}\n\n{extra}".lstrip("\n")
-    system = _text(fields.get("system", ""), "system")
-    if system.strip() and all(message["role"] != "system" for message in context + reply):
-        context.insert(0, {"role": "system", "content": system})
-    answers = [
-        index
-        for index, message in enumerate(reply, len(context))
-        if message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or message.get("tool_calls"))
-    ]
-    tools = _list(fields["tools"], "tools") if fields.get("tools") else None
-    return Chat(context + reply, answers, tools) if answers else None
+        parsed = _chat(fields, shape, notes)
+    if unused := [name or "(unnamed)" for name, value in fields.items() if not is_blank(value)]:
+        note(notes, UNUSED, *unused)
+    return parsed
 
 
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} must be an object with named fields, not {value!r:.60}")
-    fields: dict[str, Any] = {}
-    for key, item in value.items():
-        if item is not None and fields.setdefault(field_name(key), item) is not item:
-            raise ValueError(f"{what} has two fields named {field_name(key)!r}; remove one")
-    return fields
+def _best_filled(names: list[str], filled: dict[str, Any], columns: Columns) -> Any:
+    """The shape of a record that leaves some of its fields null or empty."""
+    present, given = _renamed(dict.fromkeys(names), columns), _renamed(filled, columns)
+    shapes = [shape for shape in SHAPES if all(name in present for name in shape)]
+    return max(shapes, key=lambda shape: len(given.keys() & shape), default=None)
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, int | float) and value == value:
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be text, not {value!r:.60}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        near = value[max(error.start - 20, 0) : error.start + 20]
-        raise ValueError(
-            f"{name} is not valid UTF-8 near {near!a}; save the file as UTF-8"
-        ) from None
-    return value
+def _chat(fields: dict[str, Any], shape: tuple[str, ...], notes: Notes) -> Chat | None:
+    """Takes the fields that it uses out of `fields`."""
+    if len(shape) == 1:
+        messages = parse_messages(fields.pop(shape[0], None), shape[0], notes)
+    else:
+        question = _turns(fields.pop(shape[0], None), shape[0], "user", notes)
+        for message in question:
+            message.learned = False
+        for name in ("input", "context") if question else ():
+            if not is_blank(extra := as_text(fields.pop(name, None), name)):
+                question[-1].content = f"{question[-1].content}\n\n{extra}".lstrip("\n")
+        answer = _turns(fields.pop(shape[1], None), shape[1], "assistant", notes)
+        if not any(message.learned for message in answer):
+            return None
+        opening = question[:1] if question and question[0].role == "system" else []
+        history = _history(fields.pop("history", None), notes)
+        messages = opening + history + question[len(opening) :] + answer
+    if not any(message.learned for message in messages):
+        return None
+    if not is_blank(system := as_text(fields.get("system"), "system")):
+        if all(message.role != "system" for message in messages):
+            messages.insert(0, Message("system", system))
+        if messages[0].content == system:
+            del fields["system"]
+    tools = as_list(fields.pop("tools" if "tools" in fields else "functions", None), "tools")
+    settings = decoded(fields.pop("chat_template_kwargs", {}))
+    if not isinstance(settings, dict):
+        raise ValueError(f"chat_template_kwargs must be an object, not {settings!r:.60}")
+    return Chat(messages, [_tool(tool) for tool in tools] or None, settings)
 
 
-def _list(value: Any, name: str) -> list[Any]:
-    if isinstance(value, str):  # Tables hold lists as JSON.
-        try:
-            value = json.loads(value or "[]")
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{name} must be a list, or a list in JSON ({error.msg})") from None
-    if not isinstance(value, list):
-        raise ValueError(f"{name} must be a list, not {value!r:.60}")
-    return value
-
-
-def _turns(value: Any, name: str, role: str) -> list[dict[str, Any]]:
+def _turns(value: Any, name: str, role: str, notes: Notes) -> list[Message]:
+    if isinstance(value, str) and _are_messages(listed := decoded(value), role):
+        note(notes, "with a list of messages spelled out in a string, read as messages", name)
+        value = listed
     if isinstance(value, list):
-        return _messages(value, name)
-    return [{"role": role, "content": _text(value, name)}]
+        return parse_messages(value, name, notes)
+    text = as_text(value, name)
+    return [Message(role, text, role == "assistant" and not is_blank(text))]
 
 
-def _messages(value: Any, name: str) -> list[dict[str, Any]]:
+def _are_messages(value: Any, role: str) -> bool:
+    """Other JSON is text to learn, and so is an answer that writes out a whole dialogue."""
+    if not isinstance(value, list) or not value or not all(isinstance(v, dict) for v in value):
+        return False
+    try:
+        messages = parse_messages(value, "", {})
+    except ValueError:
+        keys = [set(map(field_name, item)) for item in value]
+        # Broken messages, such as those with images, must be refused rather than learned as text.
+        return all(found == {"role", "content"} for found in keys)
+    return role == "user" or messages[0].role == "assistant"
+
+
+def _history(value: Any, notes: Notes) -> list[Message]:
+    """Alpaca's earlier exchanges, as pairs of a question and its answer, or as messages."""
+    items = as_list(value, "history")
+    if not any(isinstance(item, list | tuple) for item in items):
+        return parse_messages(items, "history", notes)
     messages = []
-    for number, item in enumerate(_list(value, name), 1):
-        what = f"message {number} of {name}"
-        fields = _fields(item, what)
-        role = fields.pop("role", None) or fields.pop("from", None)
-        if field_name(str(role)) not in _ROLES:
-            raise ValueError(f"{what} has the role {role!r}; use system, user, assistant or tool")
-        content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-        if isinstance(content, list):
-            parts = [_fields(part, f"a part of {what}") for part in content]
-            if any("text" not in part for part in parts):
-                raise ValueError(f"{what} has a part that is not text; only text can be trained on")
-            content = "".join(_text(part["text"], what) for part in parts)
-        content = _text(content, f"the content of {what}")
-        messages.append({**fields, "role": _ROLES[field_name(role)], "content": content})
-    return messages
+    for pair in items:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError(f"history must hold [question, answer] pairs, not {pair!r:.60}")
+        messages += [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}]
+    return parse_messages(messages, "history", notes)
+
+
+def _tool(value: Any) -> dict[str, Any]:
+    tool = decoded(value)
+    if not isinstance(tool, dict):
+        raise ValueError(f"each of tools must be an object with a name, not {value!r:.60}")
+    bare = "name" in tool and "function" not in tool
+    if bare:  # As ShareGPT writes it.
+        return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+    return tool

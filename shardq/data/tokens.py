@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
-from bisect import bisect_left
-from datetime import date
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from shardq.data.records import Chat
+from shardq.data import answers, control, windows
+from shardq.data.records import UNUSED, Chat
+from shardq.data.remarks import Notes, note
+from shardq.data.template import Template
+from shardq.data.turns import Turns
+from shardq.data.values import as_text, is_blank
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}"
@@ -22,20 +28,18 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
 )
-# A private-use character, so that no answer starts or ends like it.
-_STAND_IN = {"role": "assistant", "content": "\U0010fffd"}
-# Some templates print today's date, which would change a run's data overnight.
-_TODAY = date(2025, 1, 1)
-_FIRST_LINE = re.compile(r"\s*.*")
 
 Encoded = tuple[np.ndarray, np.ndarray]  # Token ids, and whether each is a target.
+_Extent = Callable[[int], tuple[int, int]]  # Where in the text a token starts and ends.
 
 
 def load_tokenizer(model: str, chat_template: Path | None = None) -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    if not tokenizer.is_fast or tokenizer.eos_token_id is None or tokenizer.vocab_size < 8:
+    # Mistral's own format gives neither a Jinja template nor the places of tokens in the text.
+    tokenizer = AutoTokenizer.from_pretrained(model, mistral_format=False)
+    fast = getattr(tokenizer, "is_fast", False)
+    if not fast or tokenizer.eos_token_id is None or tokenizer.vocab_size < 8:
         raise ValueError(f"{model} needs a tokenizer.json and an end-of-sequence token")
     if chat_template:
         tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
@@ -43,108 +47,159 @@ def load_tokenizer(model: str, chat_template: Path | None = None) -> Any:
     return tokenizer
 
 
-def _common_length(a: str, b: str) -> int:
-    return bisect_left(range(len(a)), True, key=lambda i: not b.startswith(a[: i + 1]))
-
-
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._added = set(tokenizer.added_tokens_decoder)
+    """`end_tokens` are those at which the base model stops generating.
+
+    A chat that the template ends with another token gets one of them after it, since an adapter
+    cannot bring generation settings of its own. Without `end_tokens`, chats are left as they are.
+    """
+
+    def __init__(self, tokenizer: Any, end_tokens: Sequence[int] = ()) -> None:
+        self.tokenizer, self._end_tokens = tokenizer, tuple(end_tokens)
+        known = not end_tokens or tokenizer.eos_token_id in end_tokens
+        self.eos: int = tokenizer.eos_token_id if known else end_tokens[0]
+        self.stop_tokens: set[int] = set()  # Those that have ended an answer or a text so far.
+
+        self._added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
+        self._special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+        self._special_pattern = control.any_of(self._special)
+        framed, bare = (
+            tokenizer("a", add_special_tokens=add)["input_ids"] for add in (True, False)
+        )
+        at = framed.index(bare[0])
+        self._before_text, self._after_text = framed[:at], framed[at + len(bare) :]
         # Having a BOS token does not mean using it: GPT-2 puts none before a text.
-        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
+        self.bos: int | None = framed[0] if framed[0] == tokenizer.bos_token_id else None
+        self._style = lru_cache(64)(self._find_style)
 
     def identity(self) -> str:
         """A string that changes whenever the tokens would."""
         tokenizer = self.tokenizer
         parts = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template]
-        parts.append(tokenizer.special_tokens_map)
+        parts += [tokenizer.special_tokens_map, self._end_tokens]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def render(self, chat: Chat, messages: list[dict[str, Any]] | None = None) -> str:
-        from jinja2 import TemplateError
+    def text(self, text: str, notes: Notes) -> Encoded:
+        """Control tokens in `text` become real ones, since it may be a chat rendered elsewhere."""
+        if found := set(self._special_pattern.findall(text)):
+            note(notes, "of text with control tokens, kept as tokens", *sorted(found))
+        if len(text) <= windows.WINDOW:
+            body = [self._backend.encode(text).ids]
+        else:
+            body = [ids for ids, _ in windows.tokenize(self._backend, text)]
+        parts = [self._before_text, *body, self._after_text]
+        ids = np.concatenate([np.asarray(part, np.int32) for part in parts])
+        # The text may spell out a token that the tokenizer adds too.
+        ids = ids[1:] if ids[:2].tolist() == [self.bos, self.bos] else ids
+        ids = ids[:-1] if ids[-2:].tolist() == [self.tokenizer.eos_token_id] * 2 else ids
+        if not len(ids) or ids[-1] not in (self.eos, *self._end_tokens):
+            ids = np.append(ids, np.int32(self.eos))
+        self.stop_tokens.add(int(ids[-1]))
+        return ids, np.ones(len(ids), bool)
 
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages or chat.messages,
-                tools=chat.tools,
-                tokenize=False,
-                strftime_now=_TODAY.strftime,
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the model's chat template refuses this chat: {error}") from error
+    def chat(self, chat: Chat, limit: int, notes: Notes) -> Encoded:
+        """A chat of more than `limit` tokens may be cut anywhere after them."""
+        settings = json.dumps(chat.settings, sort_keys=True, default=str) if chat.settings else "{}"
+        with_calls = any(message.calls for message in chat.messages)
+        template, turns, guard = self._style(bool(chat.tools), with_calls, settings)
+        _note_unused(chat, template, notes)
+        text, spans = answers.locate(guard.protect(chat, notes), template, turns, notes)
+        ids, extent, whole = self._split(as_text(text, "the chat"), limit)
 
-    def texts(self, texts: list[str]) -> list[Encoded]:
-        encoded, end = [], self.tokenizer.eos_token_id
-        for ids in self.tokenizer(texts, verbose=False)["input_ids"] if texts else []:
-            # The text may spell out a token that the tokenizer adds too.
-            ids = ids[1:] if ids[:2] == [self.bos, self.bos] else ids
-            ids = ids[:-1] if ids[-2:] == [end, end] else ids
-            ids = ids if ids[-1:] == [end] else [*ids, end]
-            encoded.append((np.array(ids), np.ones(len(ids), bool)))
-        return encoded
+        targets, tokens = np.zeros(len(ids), bool), range(len(ids))
+        first = end = 0
+        for span in spans:
+            first = bisect_right(tokens, span.start, end, key=lambda i: extent(i)[1])
+            # A heading's token can take in the white space after it.
+            if first < len(ids) and extent(first)[0] < span.start and ids[first] in self._added:
+                first += bool(self._added[ids[first]].strip())
+            end = bisect_left(tokens, span.end, first, key=lambda i: extent(i)[0])
+            targets[first:end] = True
+            if span.stops and first < end and (whole or end < len(ids)):
+                self._note_stop(ids[end - 1])
+        if whole and first < end and (spans[-1].stops or not text[spans[-1].end :].strip()):
+            return self._with_end_token(ids, targets, end, text, extent)
+        return np.array(ids, np.int32), targets
 
-    def split(self, rendered: list[str]) -> list[Any]:
-        """Tokenize rendered chats in one call, which uses several cores."""
-        if not rendered:
-            return []
-        return self.tokenizer(rendered, add_special_tokens=False, verbose=False).encodings
+    def _with_end_token(
+        self, ids: list[int], targets: np.ndarray, end: int, text: str, extent: _Extent
+    ) -> Encoded:
+        """Make sure that the model stops after the last answer, which ends at `end`."""
+        stop = ids[end - 1]
+        if stop not in self._end_tokens if self._end_tokens else stop not in self._added:
+            after = end
+            while after < len(ids) and not text[slice(*extent(after))].strip():
+                after += 1
+            if after < len(ids) and ids[after] in (self.eos, *self._end_tokens):
+                targets[end : after + 1] = True  # The template has one there.
+                self._note_stop(ids[after])
+            elif self._end_tokens:
+                ids, targets = [*ids[:end], self.eos], np.append(targets[:end], True)
+                self._note_stop(self.eos)
+        return np.array(ids, np.int32), targets
 
-    def mark(self, chat: Chat, text: str, encoding: Any, limit: int) -> Encoded:
-        """Mark the answers among the first `limit` tokens, each with the text that ends its turn.
+    def _note_stop(self, token: int) -> None:
+        if self._added.get(token, "").strip():
+            self.stop_tokens.add(token)
 
-        An answer is the part of `text` that changes when a stand-in takes its place. That needs
-        no generation markers, and holds for templates that trim answers or rewrite earlier turns.
-        """
-        ids = encoding.ids
-        starts, ends = np.array(encoding.offsets[:limit], dtype=np.int64).reshape(-1, 2).T
-        targets = np.zeros(len(ids), bool)
-
-        def skip_blanks(at: int) -> int:
-            while at < len(starts) and not text[starts[at] : ends[at]].strip():
-                at += 1
-            return at
-
-        for index in chat.answers:
-            other = self.render(
-                chat, [*chat.messages[:index], _STAND_IN, *chat.messages[index + 1 :]]
-            )
-            if other == text:
-                raise ValueError(f"the model's chat template leaves out message {index + 1}")
-            start = _common_length(text, other)
-            end = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
-            if start == end:
+    def _split(self, text: str, limit: int) -> tuple[list[int], _Extent, bool]:
+        """The tokens, their places, and whether they are all that `text` has."""
+        guarded = control.GUARD in text
+        backend = self._guarded_backend if guarded else self._backend
+        if len(text) <= windows.WINDOW:
+            encoding = backend.encode(text)
+            ids, extent, whole = encoding.ids, encoding.token_to_chars, True
+        else:
+            ids, places, whole = [], [], True
+            for more_ids, more_places in windows.tokenize(backend, text):
+                if len(ids) > limit:
+                    whole = False
+                    break
+                ids += more_ids.tolist()
+                places += more_places.tolist()
+            extent = places.__getitem__
+        for index, id_ in enumerate(ids if guarded else ()):
+            # A Unigram model can have the token in its vocabulary, and find it there.
+            if (
+                id_ in self._added
+                and control.GUARD.join(self._added[id_]) in text[slice(*extent(index))]
+            ):
                 raise ValueError(
-                    f"the model's chat template prints nothing for message {index + 1}; "
-                    "a tool call needs a template that knows tools (--chat-template)"
+                    f"the tokenizer cannot spell {self._added[id_]!r} as text; remove it from the data"
                 )
-            inside = np.flatnonzero((ends > start) & (starts < end))
-            if not len(inside):
-                break
-            last = skip_blanks(inside[-1] + 1)
-            if last < len(starts) and ids[last] in self._added:
-                last += 1
-            else:
-                stop = len(text) - len(self._after_turn(chat, index, other[start:]))
-                while last < len(starts) and starts[last] < stop:
-                    last += 1
-                    if ids[last - 1] in self._added:
-                        break
-                after = skip_blanks(last)
-                if after < len(starts) and ids[after] == self.tokenizer.eos_token_id:
-                    last = after + 1
-            targets[inside[0] : last] = True
-        return np.array(ids), targets
+        return ids, extent, whole
 
-    def _after_turn(self, chat: Chat, index: int, rendered: str) -> str:
-        """What follows the stand-in in `rendered`, less the text that ends its turn.
+    def _find_style(
+        self, with_tools: bool, with_calls: bool, settings: str
+    ) -> tuple[Template, Turns, control.Guard]:
+        source = self.tokenizer.get_chat_template(tools=[] if with_tools else None)
+        template = Template(self.tokenizer, source, with_tools, json.loads(settings))
+        added = set(self._added.values())
+        turns = Turns(template, added)
+        return template, turns, control.Guard(self._special, added, turns, with_calls)
 
-        That text follows it also when the chat stops there, unlike the next turn's heading. Only
-        its first line counts, as templates may add more at the end of a chat.
-        """
-        mark = _STAND_IN["content"]
-        rest = rendered.partition(mark)[2]
-        closing = self.render(chat, [*chat.messages[:index], _STAND_IN]).rpartition(mark)[2]
-        shared = rest[: _common_length(closing, rest)]
-        return rest[len(_FIRST_LINE.findall(shared)[0].rstrip()) :]
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        backend.post_processor = None  # It would trim white space off the tokens' places.
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def _guarded_backend(self) -> Tokenizer:
+        return control.dropping_guards(self._backend)
+
+
+def _note_unused(chat: Chat, template: Template, notes: Notes) -> None:
+    """Count the fields that the template never mentions. Ids only tie results to their calls."""
+    if chat.tools and not template.knows_tools:
+        note(notes, "with parts that the chat template leaves out", "tools")
+    for name in chat.settings:
+        if not template.mentions(name):
+            note(notes, UNUSED, f"{name} in chat_template_kwargs")
+    for message in chat.messages:
+        for name, value in message.others.items():
+            ties = message.role == "tool" and name in ("name", "tool_call_id")
+            if not (ties or is_blank(value) or template.reads(message.role, name)):
+                note(notes, UNUSED, f"{name} in a message")

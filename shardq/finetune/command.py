@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -18,14 +19,21 @@ from transformers.utils.logging import disable_progress_bar
 from shardq import _world
 from shardq.checkpoint import CheckpointError
 from shardq.data.tokens import load_tokenizer
-from shardq.finetune import loop, memory, plan, report, stopping
-from shardq.finetune.data import Data, prepare
+from shardq.finetune import ending, loop, memory, plan, report, stopping
+from shardq.finetune.data import Data, prepare, released_fingerprint
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.model import load_model
 from shardq.finetune.options import EXPORTS, Options, fit_hardware, fit_model
 from shardq.finetune.report import say
 from shardq.finetune.step import Stepper
 from shardq.hf import export
+
+# Terminals act on these, so data must not reach one with them.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CORRECTED = (
+    "the data is the same, but this version of shardq corrects its tokens or loss masks. The run "
+    "goes on with those, so the loss may jump, and the order and the held-out samples may change"
+)
 
 
 def run(options: Options) -> int:
@@ -52,10 +60,14 @@ def run(options: Options) -> int:
         MemoryError,
         CheckpointError,
     ) as error:
-        return _fail(str(error))
+        return _fail(_printable(str(error)))
     finally:
         if dist.is_initialized() and (_world.size() == 1 or sys.exc_info()[0] is None):
             dist.destroy_process_group()
+
+
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _fail(message: str) -> int:
@@ -81,16 +93,35 @@ def _read_config(options: Options) -> tuple[Any, Options]:
     return config, fit_model(options, positions)
 
 
-def _read_data(options: Options, config: Any, tokenizer: Any) -> Data:
-    data = prepare(options, tokenizer)
+def _read_data(options: Options, config: Any, tokenizer: Any, folder: RunFolder) -> Data:
+    with _world.together():
+        end_tokens = ending.end_tokens(options.model, config, tokenizer)
+        adds_end_token = folder.adds_end_token(options)
+    data = prepare(options, tokenizer, end_tokens if adds_end_token else ())
     largest = max(data.train.corpus.largest_id, data.held_out.corpus.largest_id)
     if largest >= config.get_text_config().vocab_size:
         raise ValueError(
             f"the data holds the token {tokenizer.decode([largest])!r}, for which {options.model} "
             "has no embedding; remove it from the data or the chat template"
         )
-    say("data", *data.describe(tokenizer, options.seq_len))
+    say("data", *map(_printable, data.describe(tokenizer, options.seq_len)))
+    say(
+        "stop",
+        *ending.describe(data.train.corpus.stop_tokens, end_tokens, tokenizer, adds_end_token),
+    )
     return data
+
+
+def _former_fingerprint(
+    options: Options, tokenizer: Any, data: Data, folder: RunFolder
+) -> str | None:
+    """The stored run's fingerprint, if it differs only because the data is now read better."""
+    with _world.together():
+        stored = folder.released_fingerprint(options)
+    stored = _world.gather(stored)[0]
+    if stored in (None, data.fingerprint) or released_fingerprint(options, tokenizer) != stored:
+        return None
+    return stored
 
 
 def _inspect(options: Options) -> None:
@@ -99,9 +130,10 @@ def _inspect(options: Options) -> None:
         print(plan.describe(config, fit_hardware(options, options.plan, gpu=True)))
     if options.dry_run:
         tokenizer = load_tokenizer(options.model, options.chat_template)
-        data = _read_data(options, config, tokenizer)
+        data = _read_data(options, config, tokenizer, RunFolder(options.out))
         say("steps", f"{loop.count_steps(options, data)} of {options.batch_size} rows")
-        print(f"\nThe first sample, with [[ ]] around what is learned:\n{data.show(tokenizer)}")
+        print("\nThe first sample, with [[ ]] around what is learned:")
+        print(_printable(data.show(tokenizer)))
 
 
 def _fine_tune(options: Options, device: torch.device) -> None:
@@ -112,12 +144,17 @@ def _fine_tune(options: Options, device: torch.device) -> None:
     gpu = device.type == "cuda"
     bf16 = all(_world.gather(gpu and torch.cuda.is_bf16_supported(including_emulation=False)))
     options = fit_hardware(options, _world.size(), gpu, bf16)
-    data = _read_data(options, config, tokenizer)
-    total, folder = loop.count_steps(options, data), RunFolder(options.out)
+    folder = RunFolder(options.out)
+    data = _read_data(options, config, tokenizer, folder)
+    total = loop.count_steps(options, data)
+    former = _former_fingerprint(options, tokenizer, data, folder)
 
-    with memory.naming_remedies(options), folder.claim(options, data.fingerprint, total):
+    with memory.naming_remedies(options), folder.claim(options, data.fingerprint, total, former):
         model = load_model(options, config, device)
         report.summarize(model, options, total)
+        stop_tokens = data.train.corpus.stop_tokens
+        generation = ending.stop_at_(model.module, stop_tokens)
+        say("warning", *ending.find_unlearnable(model.module, stop_tokens, tokenizer))
 
         def sample(label: str) -> None:
             if options.sample_tokens:
@@ -132,6 +169,8 @@ def _fine_tune(options: Options, device: torch.device) -> None:
         say("set aside", *passed_over)
         if start:
             say("resumed", f"after step {start}")
+            if former:
+                say("note", _CORRECTED)
         else:
             sample("before")
         with stopping.deferred() as stepper.poll:
@@ -146,6 +185,7 @@ def _fine_tune(options: Options, device: torch.device) -> None:
             if _world.rank() == 0:
                 for kind in kinds:
                     tokenizer.save_pretrained(options.out / kind)
+                generation.to_json_file(options.out / "adapter" / "generation_config.json")
             report.conclude(folder)
         say("saved", *(str(options.out / name) for name in (*kinds, "training.png")))
         sample("after")

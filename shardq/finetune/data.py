@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from shardq import _world
+from shardq.data import released
 from shardq.data.batches import Rows, arrange, held_out_count
 from shardq.data.corpus import tokenize
-from shardq.data.tokens import PLAIN_TEMPLATE
+from shardq.data.tokens import PLAIN_TEMPLATE, Encoder
 from shardq.finetune.options import Options
 
 _PROMPT_TOKENS = 256
@@ -53,10 +55,10 @@ class Data:
         return ids[: end if end > 1 else min(len(ids) // 2, _PROMPT_TOKENS)].tolist()
 
 
-def prepare(options: Options, tokenizer: Any) -> Data:
+def prepare(options: Options, tokenizer: Any, end_tokens: Sequence[int] = ()) -> Data:
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if _world.size() > 1 else 0
     built = _world.together_without_timeout(
-        lambda: [] if local_rank else _build(options, tokenizer)
+        lambda: [] if local_rank else _build(options, Encoder(tokenizer, end_tokens))
     )
     folders = _world.gather(built)[_world.rank() - local_rank]
     with _world.together():
@@ -66,10 +68,26 @@ def prepare(options: Options, tokenizer: Any) -> Data:
     return data
 
 
-def _build(options: Options, tokenizer: Any) -> list[Path]:
-    corpus = other = tokenize(options.data, tokenizer, options.seq_len, options.cache_dir)
+def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
+    """What `Data.fingerprint` was in shardq 0.1.0, or None if that could not read the data."""
+
+    def compute() -> str | None:
+        found = released.fingerprint(options.data, tokenizer, options.seq_len)
+        if found is None:
+            return None
+        held_out = 0 if options.eval_data else held_out_count(found.samples, options.eval_size)
+        return f"{found}/{found.samples - held_out}"
+
+    return _world.gather(
+        _world.together_without_timeout(lambda: None if _world.rank() else compute())
+    )[0]
+
+
+def _build(options: Options, encoder: Encoder) -> list[Path]:
+    settings = (encoder, options.seq_len, options.cache_dir, dict(options.columns))
+    corpus = other = tokenize(options.data, *settings)
     if options.eval_data:
-        other = tokenize(options.eval_data, tokenizer, options.seq_len, options.cache_dir)
+        other = tokenize(options.eval_data, *settings)
         train, held_out = range(len(corpus)), range(len(other))
     else:
         count = held_out_count(len(corpus), options.eval_size)

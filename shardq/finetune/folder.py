@@ -34,10 +34,32 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._metrics = path / "metrics.jsonl"
+        self._adds_end_token = True
+
+    def adds_end_token(self, options: Options) -> bool:
+        """Whether chats get the base model's end token. A run begun by 0.1.0 goes on without."""
+        record = self._resumed_record(options)
+        self._adds_end_token = record is None or bool(record.get("adds_end_token"))
+        return self._adds_end_token
+
+    def released_fingerprint(self, options: Options) -> str | None:
+        """That of the data of the run to resume, if shardq 0.1.0 was the last to train it."""
+        record = self._resumed_record(options)
+        return record["settings"]["data"] if record and "adds_end_token" not in record else None
+
+    def _resumed_record(self, options: Options) -> dict[str, Any] | None:
+        if _may_resume(options) and self._checkpoints() and self._stored_settings():
+            return json.loads((self.path / "run.json").read_text())
+        return None
 
     @contextmanager
-    def claim(self, options: Options, fingerprint: str, steps: int) -> Iterator[None]:
-        """Hold the folder for this run, unless it belongs to another."""
+    def claim(
+        self, options: Options, fingerprint: str, steps: int, former: str | None = None
+    ) -> Iterator[None]:
+        """Hold the folder for this run, unless it belongs to another.
+
+        `former` is the fingerprint that an earlier version of shardq gave the same data.
+        """
         settings = {name: getattr(options, name) for name in _SETTINGS}
         # Through JSON, to compare with stored ones.
         settings = json.loads(json.dumps({**settings, "data": fingerprint, "steps": steps}))
@@ -52,7 +74,7 @@ class RunFolder:
                         raise FileExistsError(
                             f"{self.path} is in use by a running job; choose another --out"
                         ) from None
-                    self._check(settings, options.resume)
+                    self._check({**settings, "data": former or fingerprint}, options)
                     for kind in EXPORTS:
                         for staging in self.path.glob(f"{kind}/{STAGING_PREFIX}*"):
                             shutil.rmtree(staging)  # Left by an export that was killed.
@@ -65,7 +87,7 @@ class RunFolder:
             self._settings = settings
             yield
 
-    def _check(self, settings: dict[str, Any], resume: bool) -> None:
+    def _check(self, settings: dict[str, Any], options: Options) -> None:
         stored, trained = self._stored_settings(), any(entry["step"] for entry in self.history())
         exported = any((self.path / kind).exists() for kind in EXPORTS)
         if not (trained or exported or self._step_folders()):
@@ -77,14 +99,13 @@ class RunFolder:
                 f"{self.path} holds a finished run, and no checkpoint to resume it from; "
                 "choose another --out"
             )
-        # A restarted worker gets the same command line, and not every node counts the restart.
-        if not resume and not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
+        if not _may_resume(options):
             raise FileExistsError(
                 f"{self.path} holds another run; pass --resume to continue it, "
                 "or choose another --out"
             )
         # A checkpoint recognises its base by the weights, wherever they have moved.
-        free = {"steps", "model" if self._checkpoints() else "steps"} if resume else set()
+        free = {"steps", "model" if self._checkpoints() else "steps"} if options.resume else set()
         if changes := [
             f"{name.replace('_', '-')} was {stored[name]}, not {value}"
             for name, value in settings.items()
@@ -140,7 +161,11 @@ class RunFolder:
                 # Kept, since the failure may pass, but no longer counted among the newest.
                 for path in failures:
                     path.rename(f"{path}.unreadable-{uuid.uuid4().hex[:6]}")
-                record = {"version": RUN_VERSION, "settings": self._settings}
+                record = {
+                    "version": RUN_VERSION,
+                    "settings": self._settings,
+                    "adds_end_token": self._adds_end_token,
+                }
                 _replace(self.path / "run.json", json.dumps(record, indent=2) + "\n")
                 # An evaluation at this very step is about to be repeated.
                 kept = [e for e in self.history() if e["step"] + ("eval_loss" in e) <= step]
@@ -171,6 +196,11 @@ class RunFolder:
             raise FileExistsError(
                 f"{self._metrics} is damaged or another program's; move it, or choose another --out"
             ) from None
+
+
+def _may_resume(options: Options) -> bool:
+    # A restarted worker gets the same command line, and not every node counts the restart.
+    return options.resume or bool(int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")))
 
 
 def _step_of(path: Path) -> int:

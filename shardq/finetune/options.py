@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shardq.data.records import FIELDS
+from shardq.data.values import field_name
+
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 EXPORTS = ("adapter", "merged", "bitsandbytes")
 _DEFAULTS = {"seq_len": 2048, "batch_size": 8, "lr": 2e-4}
@@ -31,6 +34,7 @@ class Options:
     data: tuple[str, ...]
     eval_data: tuple[str, ...] | None = None
     eval_size: float | None = None
+    columns: tuple[tuple[str, str], ...] = ()
     seq_len: int
     pack: bool
     chat_template: Path | None = None
@@ -82,6 +86,15 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
     return convert
 
 
+def _column(text: str) -> tuple[str, str]:
+    field, _, name = map(field_name, text.partition("="))
+    if field not in FIELDS or not name:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not FIELD=NAME, with FIELD one of {', '.join(FIELDS)}"
+        )
+    return field, name
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchrun [--nproc-per-node N] -m shardq.finetune",
@@ -120,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     add = section("data")
     add(
         "--data",
-        ".jsonl, .json, .csv, .tsv, .parquet or .txt files, or a hub data set as "
+        ".jsonl, .json, .csv, .tsv, .parquet or .txt files, folders of them, or a hub data set as "
         "OWNER/NAME[[:CONFIG]:SPLIT] (default: a small shipped sample)",
         **files,
     )
@@ -129,6 +142,13 @@ def _parser() -> argparse.ArgumentParser:
         "--eval-size",
         "samples to hold out: a count, or a fraction below 1 (default: 5%%, at most 500)",
         type=real,
+    )
+    add(
+        "--columns",
+        "the data's own names for fields, such as prompt=query completion=reply",
+        type=_column,
+        nargs="+",
+        metavar="FIELD=NAME",
     )
     add("--seq-len", "the most tokens in a row", type=_number(int, 2))
     add("--no-pack", "put one sample in each row", dest="pack", action="store_false")
@@ -196,6 +216,8 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
         parser.error("give --steps or --epochs, not both")
     if options.eval_data and options.eval_size is not None:
         parser.error("give --eval-data or --eval-size, not both")
+    if len(dict(options.columns or ())) < len(options.columns or ()):
+        parser.error("--columns names a field twice; give each field one name")
     if options.epochs == 0:
         parser.error("--epochs must be above 0")
     defaults = _DEFAULTS if options.data or options.plan else _SAMPLE_DEFAULTS

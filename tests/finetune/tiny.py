@@ -50,10 +50,13 @@ def make_tokenizer(template=CHATML):
     )
 
 
-def make_model(folder, kind="llama", **changes):
+def make_model(folder, kind="llama", end_tokens=(1, 3), **changes):
+    """Like an instruct model, it stops at the end of a turn. A base model has `end_tokens=[1]`."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **{**SIZES, **changes})
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = list(end_tokens)
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

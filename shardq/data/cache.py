@@ -1,0 +1,50 @@
+"""Folders that are filled once, found again by their key, and rebuilt if they were damaged."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from shardq.data.files import digest
+
+# Part of every cache key: raise it when the files, or the samples a record gives, change.
+_CACHE_VERSION = 3
+_CHECKSUMS = "checksums.json"
+
+
+def cached(root: Path, key: Any, fill: Callable[[Path], None]) -> Path:
+    """The folder for `key` under `root`, filled by one process and never seen half written."""
+    name = hashlib.sha256(json.dumps([_CACHE_VERSION, key]).encode()).hexdigest()[:24]
+    folder, partial = root / name, root / f"{name}.partial"
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / f"{name}.lock"):
+        if not _is_sound(folder):
+            for stale in (folder, partial):
+                shutil.rmtree(stale, ignore_errors=True)
+            partial.mkdir()
+            try:
+                fill(partial)
+                (partial / _CHECKSUMS).write_text(_checksums(partial))
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _checksums(folder: Path) -> str:
+    # A folder may be the root of other caches, whose locks come and go.
+    paths = (path for path in sorted(folder.iterdir()) if path.suffix != ".lock" and path.is_file())
+    return json.dumps({path.name: digest(path) for path in paths if path.name != _CHECKSUMS})
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        return (folder / _CHECKSUMS).read_bytes() == _checksums(folder).encode()
+    except OSError:
+        return False

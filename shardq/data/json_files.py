@@ -1,0 +1,114 @@
+"""Records in JSON: one to a line, in an array, or in the objects that libraries wrap them in."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from shardq.data import files
+from shardq.data.files import Records
+from shardq.data.records import Columns, find_shape
+from shardq.data.remarks import Remarks
+from shardq.data.values import field_name
+
+_OPERATOR = 0  # json-stream's type for brackets, colons and commas.
+
+
+def read(name: str, stream: IO[str], columns: Columns, remarks: Remarks) -> Records:
+    previous, same_line = 0, 0
+    for line, value in _values(name, stream):
+        for record in _unwrap(value, columns, remarks, f"{name}, line {line}"):
+            previous, same_line = line, same_line + 1 if line == previous else 1
+            counted = same_line > 1 or record is not value
+            yield f"{name}, line {line}{f', record {same_line}' if counted else ''}", record
+
+
+def _values(name: str, stream: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Each value with its line. People save JSON Lines and whole documents under either suffix."""
+    for number, line in enumerate(iter(lambda: stream.readline(files.MAX_RECORD_CHARS), ""), 1):
+        if text := line.strip("\ufeff \t\n"):
+            try:
+                value = json.loads(text.removesuffix(","))
+            except (ValueError, RecursionError):
+                yield from _streamed(name, _Lines(line, stream, number))
+                return
+            yield number, value
+
+
+class _Lines(io.TextIOBase):
+    """Hands a parser one line at a time, to know which it has reached."""
+
+    def __init__(self, first: str, rest: IO[str], number: int) -> None:
+        self._first, self._rest = io.StringIO(first), rest
+        self.number, self._ended = number, False
+
+    def read(self, size: int | None = -1) -> str:
+        text = self._first.readline(size or 0) or self._rest.readline(size or 0)
+        if text:
+            starts_line = self._ended
+            self.number, self._ended = self.number + starts_line, text.endswith("\n")
+            if starts_line or self._first.tell() == len(text):  # Joined files keep their BOMs.
+                return text.lstrip("\ufeff") or " "
+        return text
+
+
+def _streamed(name: str, lines: _Lines) -> Iterator[tuple[int, Any]]:
+    import json_stream
+    from json_stream.base import StreamingJSONList
+    from json_stream.select_tokenizer import default_tokenizer
+
+    def without_commas(source: _Lines) -> Iterator[tuple[int, Any]]:
+        # The parser needs none, and would refuse the one that an editor leaves after a last item.
+        return (token for token in default_tokenizer(source) if token != (_OPERATOR, ","))
+
+    start = None  # The line of the record that is being read.
+    try:
+        for document in json_stream.load_many(lines, tokenizer=without_commas):
+            for value in document if isinstance(document, StreamingJSONList) else [document]:
+                start = lines.number
+                yield start, json_stream.to_standard_types(value)
+                start = None
+    except (ValueError, OSError) as error:
+        place, reason = f"{name}, line {start or lines.number}", str(error).partition("\n")[0]
+        remedy = "is the file cut short?" if "end of file" in reason else "correct or remove it"
+        if "surrogate" in reason:
+            remedy = "save the file as UTF-8"
+        raise ValueError(
+            f"{place}: the record is not valid JSON ({reason:.100}, in line {lines.number}); {remedy}"
+        ) from None
+
+
+def _unwrap(value: Any, columns: Columns, remarks: Remarks, place: str) -> list[Any]:
+    """The records in `value`, which is most often one itself."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        return [value]
+
+    def has_shape(names: Any) -> bool:
+        return find_shape(map(field_name, names), columns) is not None
+
+    first = next(iter(value.values()), None)
+    if isinstance(first, dict) and all(isinstance(item, dict) for item in value.values()):
+        if has_shape(value) and all(item.keys() == first.keys() for item in value.values()):
+            return [{key: value[key][index] for key in value} for index in first]  # By columns.
+        if all(map(has_shape, value.values())):  # By index.
+            return list(value.values())
+    if has_shape(value):
+        return [value]
+    if isinstance(names := value.get("columns"), list) and isinstance(value.get("data"), list):
+        rows = value["data"]  # pandas' "split".
+        if all(isinstance(row, list) and len(row) == len(names) for row in rows):
+            return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    lists = [
+        key
+        for key, items in value.items()
+        if isinstance(items, list) and items and isinstance(items[0], dict) and has_shape(items[0])
+    ]
+    if len(lists) != 1 or {"role", "from"} & set(map(field_name, value[lists[0]][0])):
+        return [value]
+    if others := [key for key in value if key != lists[0]]:
+        remarks.add("object", "around the records, with fields that are not used", place, others)
+    return value[lists[0]]
