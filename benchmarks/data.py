@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +28,29 @@ import psutil
 
 from benchmarks import report
 from shardq.data import workers
-from shardq.finetune.options import SAMPLE
 
 SEQ_LEN = 2048
 Job = Callable[[], int]  # Returns the number of tokens with loss.
 
 
-def write_chats(path: Path, count: int, exchanges: tuple[int, int]) -> None:
-    """Words of the shipped sample in random order: questions of 10 to 40, answers of 30 to 150."""
+def write_chats(path: Path, model: str, count: int, exchanges: tuple[int, int]) -> None:
+    """Questions of 10 to 40 words and answers of 30 to 150.
+
+    How often words repeat decides a tokenizer's speed. These follow Zipf's law, as those of prose
+    do, over a million kinds: the vocabulary's words, then those with punctuation, then compounds.
+    """
+    from transformers import AutoTokenizer
+
     shuffler = random.Random(0)
-    samples = map(json.loads, SAMPLE.read_text().splitlines())
-    words = [w for sample in samples for m in sample["messages"] for w in m["content"].split()]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokens = tokenizer.batch_decode([[id_] for id_ in range(tokenizer.vocab_size)])
+    plain = [token[1:] for token in tokens if token[:1] == " " and token[1:].isalpha()]
+    words = plain + [word + sign for word in plain for sign in ".,?"]
+    words += ["".join(shuffler.choices(plain, k=2)) for _ in range(1_000_000 - len(words))]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
 
     def message(role: str, least: int, most: int) -> dict[str, str]:
-        chosen = shuffler.choices(words, k=shuffler.randint(least, most))
+        chosen = shuffler.choices(words, cum_weights=weights, k=shuffler.randint(least, most))
         return {"role": role, "content": " ".join(chosen)}
 
     with path.open("w") as file:
@@ -121,7 +131,7 @@ def measure(set_up: Callable[[Path], Job]) -> dict[str, Any]:
 
 
 def speed(results: report.Report, model: str, path: Path, chats: int, rounds: int) -> None:
-    write_chats(path, chats, (1, 3))
+    write_chats(path, model, chats, (1, 3))
     cores = workers.count_workers()
     contenders = {
         "shardq": partial(ours, model, path),
@@ -147,7 +157,7 @@ def speed(results: report.Report, model: str, path: Path, chats: int, rounds: in
 
 def growth(results: report.Report, model: str, path: Path) -> None:
     for exchanges in (50, 100, 200, 400):
-        write_chats(path, 20, (exchanges, exchanges))
+        write_chats(path, model, 20, (exchanges, exchanges))
         row = measure(partial(ours, model, path, seq_len=1 << 20))
         results.add("Twenty long chats, none truncated", {"exchanges": exchanges, **row})
 

@@ -189,6 +189,9 @@ def _spans(
             text += endings.last
         done, stop = _end(text, stretch, following, turns)
         if stretch.message.learned:
+            goes_on = following is not None and following.message.role == "assistant"
+            if stop is None and endings.earlier and not goes_on:
+                note(notes, "with an answer that the chat template prints with no stop")
             if stop == turns.text_endings.earlier and not turns.earlier_ending_stops:
                 spans.append(Span(start, done - len(stop), False))
             else:
@@ -225,11 +228,16 @@ def _end(
     # A call's arguments may spell out an ending that is not a token, so there the last one counts.
     find = text.rfind if stretch.ends_in_call else text.find
     found = [(at, e) for e in endings if e and (at := find(e, stretch.last, limit)) >= 0]
+    if not found and turns.text_endings.implied:  # Any next heading stops the turn.
+        ending = turns.through_first_tag(text[stretch.last : limit])
+        found = [(stretch.last, ending)] if ending and not stretch.ends_in_call else []
     if found:
         at, ending = min(found)
         return at + len(ending), ending
     if not stretch.ends_in_call:
-        return stretch.last, None
+        content = stretch.message.content
+        space = content[len(content.rstrip()) :]
+        return stretch.last + len(space) * text.startswith(space, stretch.last), None
     if following is None:
         return limit, None
     if following.message.role == "assistant":  # The turn goes on.

@@ -18,7 +18,7 @@ from shardq.data import readers, records, sources, workers
 from shardq.data.cache import cached
 from shardq.data.records import Chat, Columns
 from shardq.data.remarks import Notes, Remarks, blame, note
-from shardq.data.tokens import Encoded, Encoder
+from shardq.data.tokens import Encoded, Encoder, Rendered
 
 _BATCH_CHARS = 1 << 17
 _TOKEN = np.dtype([("id", "<i4"), ("target", "?")])
@@ -153,16 +153,23 @@ def _batches(found: Iterator[tuple[str, Any, int]]) -> Iterator[_Batch]:
 
 
 def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> _Result:
-    samples, remarks = [], Remarks()
-    encoder.stop_tokens = set()
+    # All are rendered before any is tokenized: taking turns would keep emptying the CPU's cache.
+    ready = []
     for place, raw in batch:
         notes: Notes = {}
         with blame(place):
-            record = records.parse(raw, columns, notes)
-            if isinstance(record, Chat):
-                encoded = encoder.chat(record, seq_len, notes)
-            else:
-                encoded = None if record is None else encoder.text(record, notes)
+            parsed = records.parse(raw, columns, notes)
+            record = encoder.render(parsed, notes) if isinstance(parsed, Chat) else parsed
+        ready.append((place, record, notes))
+
+    samples, remarks = [], Remarks()
+    encoder.stop_tokens = set()
+    for place, record, notes in ready:
+        if isinstance(record, Rendered):
+            with blame(place):
+                encoded = encoder.chat(record, seq_len)
+        else:
+            encoded = None if record is None else encoder.text(record, notes)
         samples += fit(encoded, isinstance(record, str), seq_len, encoder.bos, notes)
         for phrase, names in notes.items():
             remarks.add("record", phrase, place, names)

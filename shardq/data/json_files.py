@@ -75,9 +75,8 @@ def _streamed(name: str, lines: _Lines) -> Iterator[tuple[int, Any]]:
         remedy = "is the file cut short?" if "end of file" in reason else "correct or remove it"
         if "surrogate" in reason:
             remedy = "save the file as UTF-8"
-        raise ValueError(
-            f"{place}: the record is not valid JSON ({reason:.100}, in line {lines.number}); {remedy}"
-        ) from None
+        detail = f"{reason:.100}, in line {lines.number}"
+        raise ValueError(f"{place}: the record is not valid JSON ({detail}); {remedy}") from None
 
 
 def _unwrap(value: Any, columns: Columns, remarks: Remarks, place: str) -> list[Any]:

@@ -7,8 +7,8 @@ the one way to tell the same data, now read better, from other data. So never co
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,10 @@ def _messages(value: Any, role: str) -> list[dict[str, Any]]:
     return messages
 
 
+def _common_length(a: str, b: str) -> int:
+    return bisect_left(range(len(a)), True, key=lambda i: not b.startswith(a[: i + 1]))
+
+
 def _mask(tokenizer: Any, chat: list[Any], answers: list[int], tools: Any, limit: int) -> Encoded:
     """An answer was the text that changes when a stand-in takes its place, and its ending."""
     template = with_fixed_date(tokenizer.get_chat_template(tools=tools))
@@ -111,8 +115,8 @@ def _mask(tokenizer: Any, chat: list[Any], answers: list[int], tools: Any, limit
     starts, ends = np.array(encoding.offsets[:limit], dtype=np.int64).reshape(-1, 2).T
     for index in answers:
         other = render([*chat[:index], _STAND_IN, *chat[index + 1 :]])
-        start = len(commonprefix([text, other]))
-        end = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+        start = _common_length(text, other)
+        end = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
         if not len(inside := np.flatnonzero((ends > start) & (starts < end))):
             break
         last = skip_blanks(inside[-1] + 1)
@@ -121,7 +125,7 @@ def _mask(tokenizer: Any, chat: list[Any], answers: list[int], tools: Any, limit
         else:
             rest = other[start:].partition(_MARK)[2]
             closing = render([*chat[:index], _STAND_IN]).rpartition(_MARK)[2]
-            ending = re.findall(r"\s*.*", commonprefix([closing, rest]))[0].rstrip()
+            ending = re.findall(r"\s*.*", rest[: _common_length(closing, rest)])[0].rstrip()
             while last < len(starts) and starts[last] < len(text) - len(rest) + len(ending):
                 last += 1
                 if ids[last - 1] in added:

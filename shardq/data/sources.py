@@ -11,7 +11,7 @@ from typing import Any
 from shardq.data.files import KINDS, File, digest, kind_of
 from shardq.data.remarks import Remarks
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,2}")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,3}")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])")
@@ -102,7 +102,7 @@ def _saved(folder: str) -> DataSet:
 
 def _hub(source: str) -> list[Part]:
     datasets = _datasets(source)
-    name, *rest = source.split(":")
+    name, *rest = re.split(r":(?![^\[]*\])", source)  # A split may end in a slice, as [:100].
     split = rest.pop() if rest else "train"
     try:
         builder = datasets.load_dataset_builder(name, *rest)

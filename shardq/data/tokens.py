@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -31,6 +31,11 @@ PLAIN_TEMPLATE = (
 
 Encoded = tuple[np.ndarray, np.ndarray]  # Token ids, and whether each is a target.
 _Extent = Callable[[int], tuple[int, int]]  # Where in the text a token starts and ends.
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[answers.Span]
 
 
 def load_tokenizer(model: str, chat_template: Path | None = None) -> Any:
@@ -97,15 +102,18 @@ class Encoder:
         self.stop_tokens.add(int(ids[-1]))
         return ids, np.ones(len(ids), bool)
 
-    def chat(self, chat: Chat, limit: int, notes: Notes) -> Encoded:
-        """A chat of more than `limit` tokens may be cut anywhere after them."""
+    def render(self, chat: Chat, notes: Notes) -> Rendered:
         settings = json.dumps(chat.settings, sort_keys=True, default=str) if chat.settings else "{}"
         with_calls = any(message.calls for message in chat.messages)
         template, turns, guard = self._style(bool(chat.tools), with_calls, settings)
         _note_unused(chat, template, notes)
         text, spans = answers.locate(guard.protect(chat, notes), template, turns, notes)
-        ids, extent, whole = self._split(as_text(text, "the chat"), limit)
+        return Rendered(as_text(text, "the chat"), spans)
 
+    def chat(self, rendered: Rendered, limit: int) -> Encoded:
+        """A chat of more than `limit` tokens may be cut anywhere after them."""
+        text, spans = rendered
+        ids, extent, whole = self._split(text, limit)
         targets, tokens = np.zeros(len(ids), bool), range(len(ids))
         first = end = 0
         for span in spans:
@@ -125,8 +133,7 @@ class Encoder:
         self, ids: list[int], targets: np.ndarray, end: int, text: str, extent: _Extent
     ) -> Encoded:
         """Make sure that the model stops after the last answer, which ends at `end`."""
-        stop = ids[end - 1]
-        if stop not in self._end_tokens if self._end_tokens else stop not in self._added:
+        if ids[end - 1] not in (self._end_tokens or self._added):
             after = end
             while after < len(ids) and not text[slice(*extent(after))].strip():
                 after += 1
@@ -146,11 +153,12 @@ class Encoder:
         """The tokens, their places, and whether they are all that `text` has."""
         guarded = control.GUARD in text
         backend = self._guarded_backend if guarded else self._backend
+        whole = True
         if len(text) <= windows.WINDOW:
             encoding = backend.encode(text)
-            ids, extent, whole = encoding.ids, encoding.token_to_chars, True
+            ids, extent = encoding.ids, encoding.token_to_chars
         else:
-            ids, places, whole = [], [], True
+            ids, places = [], []
             for more_ids, more_places in windows.tokenize(backend, text):
                 if len(ids) > limit:
                     whole = False
@@ -160,12 +168,10 @@ class Encoder:
             extent = places.__getitem__
         for index, id_ in enumerate(ids if guarded else ()):
             # A Unigram model can have the token in its vocabulary, and find it there.
-            if (
-                id_ in self._added
-                and control.GUARD.join(self._added[id_]) in text[slice(*extent(index))]
-            ):
+            token = self._added.get(id_, "")
+            if len(token) > 1 and control.GUARD.join(token) in text[slice(*extent(index))]:
                 raise ValueError(
-                    f"the tokenizer cannot spell {self._added[id_]!r} as text; remove it from the data"
+                    f"the tokenizer cannot spell {token!r} as text; remove it from the data"
                 )
         return ids, extent, whole
 

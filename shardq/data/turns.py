@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,13 +66,13 @@ class Turns:
         tail, gap = self._tail([QUESTION, ANSWER]), self._after_answer
         if tail.strip() and tail == self._gap([QUESTION, ANSWER], -2):
             # The template prints the generation prompt after every chat, asked for or not.
-            tail = self._through_first_tag(tail) or tail
+            tail = self.through_first_tag(tail) or tail
         shared = self._shared(tail, gap)
         if shared.strip():
             # Only the first line: a template may go on to the next heading, whatever follows.
             ending = re.findall(r"\s*.*", shared)[0].rstrip()
             return Endings(ending, ending)
-        last, earlier = self._through_first_tag(tail), self._through_first_tag(gap)
+        last, earlier = self.through_first_tag(tail), self.through_first_tag(gap)
         implied = bool(earlier) and not last
         return Endings(last or earlier or shared, earlier or shared, implied)
 
@@ -82,7 +83,7 @@ class Turns:
         if text.implied:
             alone = self._template.probe([QUESTION, CALL]) or ""
             answered = self._template.probe([QUESTION, CALL, RESULT]) or ""
-            stop = self._through_first_tag(answered.removeprefix(self._shared(alone, answered)))
+            stop = self.through_first_tag(answered.removeprefix(self._shared(alone, answered)))
             return Endings(stop or text.last, stop or text.earlier, True)
         if text.last.strip() in tail:
             return Endings(text.last.strip() or text.last, text.earlier.strip() or text.earlier)
@@ -110,7 +111,8 @@ class Turns:
     @cached_property
     def inside_answers(self) -> set[str]:
         """The pieces with which the template spells reasoning and calls."""
-        chats = ([QUESTION, THOUGHT], [QUESTION, CALL])
+        reasoned_call = replace(CALL, reasoning=THOUGHT.reasoning)
+        chats = [[QUESTION, answer] for answer in (THOUGHT, CALL, reasoned_call)]
         texts = [
             (self._template.probe(chat) or "").partition(QUESTION.content)[2] for chat in chats
         ]
@@ -143,7 +145,7 @@ class Turns:
     def _is_tag(self, piece: str) -> bool:
         return piece in self._tokens or bool(re.fullmatch(TAG, piece))
 
-    def _through_first_tag(self, text: str) -> str:
+    def through_first_tag(self, text: str) -> str:
         """The tag that `text` starts with, and the white space before it."""
         first = next(iter(self.pieces(text.lstrip())), "")
         return text[: text.index(first) + len(first)] if self._is_tag(first) else ""

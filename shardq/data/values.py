@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import warnings
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
+
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 
 
 def field_name(key: Any) -> str:
@@ -38,7 +41,10 @@ def as_text(value: Any, name: str) -> str:
     if is_missing(value):
         return ""
     if isinstance(value, int | float):
-        return json.dumps(value)
+        try:
+            return json.dumps(value)
+        except ValueError:
+            raise ValueError(f"{name} is a number with too many digits; put it in quotes") from None
     if isinstance(value, date | time | Decimal):
         return str(value)
     raise ValueError(f"{name} must be text, not {value!r:.60}")
@@ -79,10 +85,10 @@ def decoded(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """What pandas writes for a list: its repr. That of an array has line breaks for commas."""
+    """What pandas writes for a list: its repr. That of an array has no commas between items."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About stray backslashes, in what may be plain text.
-        return ast.literal_eval(text.strip().replace("}\n {", "},\n {"))
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda m: m[1] or ",", text.strip()))
 
 
 def without_nulls(value: Any) -> Any:

@@ -51,7 +51,8 @@ def encode(encoder, record):
     """The ids, the targets and the notes."""
     notes = {}
     record = {"messages": record} if isinstance(record, list) else record
-    return *encoder.chat(records.parse(record, {}, notes), 1 << 20, notes), notes
+    rendered = encoder.render(records.parse(record, {}, notes), notes)
+    return *encoder.chat(rendered, 1 << 20), notes
 
 
 def runs(tokenizer, ids, targets):

@@ -1,17 +1,21 @@
 import json
+import os
+import random
 from collections import Counter
-from itertools import groupby, islice
+from itertools import islice
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
-from shardq.data import batches, corpus, records
+from shardq.data import batches, corpus, windows, workers
 from shardq.data.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
 from shardq.finetune import data, loop, options
 from shardq.finetune.options import SAMPLE
+from tests.data.templates import encode, runs
 from tests.finetune import tiny
 
 # The first answer repeats the question, and the last is a word of the template.
@@ -20,12 +24,9 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 
 
 def learned(tokenizer, messages=MESSAGES):
-    encoder, chat = Encoder(tokenizer), records.parse({"messages": messages})
-    text = encoder.render(chat)
-    ids, targets = encoder.mark(chat, text, encoder.split([text])[0], 256)
+    ids, targets, _ = encode(Encoder(tokenizer), messages)
     assert ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
-    runs = groupby(zip(ids.tolist(), targets, strict=True), key=lambda token: token[1])
-    return [tokenizer.decode([id_ for id_, _ in run]) for is_target, run in runs if is_target]
+    return runs(tokenizer, ids, targets)
 
 
 SPELLED = tiny.CHATML.replace("<|", "<|im_")  # Neither marker is a token of the tokenizer.
@@ -86,9 +87,11 @@ def test_chatml_on_a_tokenizer_without_its_tokens():
     assert learned(tokenizer) == ["yes<|im_end|>", "assistant <|im_end|>"]
 
 
-def tokenize(tmp_path, tokenizer, rows, seq_len=32):
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return corpus.tokenize([str(tmp_path / "a.jsonl")], tokenizer, seq_len, tmp_path / "cache")
+def tokenize(tmp_path, tokenizer, records, seq_len=32):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return corpus.tokenize(
+        [str(tmp_path / "a.jsonl")], Encoder(tokenizer), seq_len, tmp_path / "cache"
+    )
 
 
 def test_cut_and_skipped_records_are_counted(tmp_path, tokenizer):
@@ -123,7 +126,10 @@ def adding(template):
 @pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
 def test_text_gets_one_bos_and_one_eos(template):
     tokenizer = adding(template)
-    encoded = Encoder(tokenizer).texts(["hello", "<s>hello", "hello</s>", "<s>hello</s>"])
+    encoded = [
+        Encoder(tokenizer).text(text, {})
+        for text in ("hello", "<s>hello", "hello</s>", "<s>hello</s>")
+    ]
     assert [tokenizer.decode(ids) for ids, _ in encoded] == ["<s>hello</s>"] * 4
 
 
@@ -219,7 +225,7 @@ def test_cache_follows_data_tokenizer_and_length(tmp_path, tokenizer):
 
 @pytest.mark.parametrize("pack", [True, False])
 def test_epochs_cover_the_training_samples_once(tmp_path, tokenizer, pack):
-    samples = corpus.tokenize([str(SAMPLE)], tokenizer, 200, tmp_path)
+    samples = corpus.tokenize([str(SAMPLE)], Encoder(tokenizer), 200, tmp_path)
     held_out = batches.arrange(samples, range(7), 200, pack, seed=3)
     rows = batches.arrange(samples, range(7, 60), 200, pack, seed=3)
     assert sorted([*held_out.order, *rows.order]) == list(range(60))
@@ -267,5 +273,132 @@ def test_tool_calls_are_learned_and_their_results_are_not(tokenizer):
     calls = "{{ m.content }}{% for c in m.tool_calls or [] %}<{{ c.name }}>{% endfor %}"
     knows_tools = tiny.make_tokenizer(tiny.CHATML.replace("{{ m.content }}", calls))
     assert learned(knows_tools, messages) == ["<clock><|end|>", "yes<|end|>"]
-    with pytest.raises(ValueError, match="prints nothing for message 2"):
+    with pytest.raises(ValueError, match="prints nothing for the call of 'clock'"):
         learned(tokenizer, messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "ends", "expected"),
+    [
+        (tiny.CHATML, [1, 3], ["yes<|end|>", "assistant <|end|>"]),
+        (tiny.CHATML, [1], ["yes<|end|>", "assistant <|end|></s>"]),
+        (tiny.CHATML + "</s>", [1], ["yes<|end|>", "assistant <|end|>\n</s>"]),
+        (SPELLED, [1], ["yes<|im_end|>", "assistant <|im_end|></s>"]),
+        (TEMPLATES["no end"][0], [1], ["yes\n", "assistant\n</s>"]),
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", [0], ["yes", "assistant <s>"]),
+    ],
+)
+def test_a_chat_ends_with_a_token_at_which_the_base_model_stops(template, ends, expected):
+    tokenizer = tiny.make_tokenizer(template)
+    assert runs(tokenizer, *encode(Encoder(tokenizer, ends), MESSAGES)[:2]) == expected
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2"])
+def test_real_tokenizers_keep_control_tokens_as_text(model):
+    tokenizer = load_tokenizer(model)
+    answer = f"Write {tokenizer.eos_token} to stop."
+    ids, targets, _ = encode(Encoder(tokenizer), [MESSAGES[0], {**MESSAGES[1], "content": answer}])
+    as_text = tokenizer(answer, split_special_tokens=True)["input_ids"]
+    assert ids[targets].tolist() == [*as_text, tokenizer.eos_token_id]
+
+
+def test_a_tokenizer_that_cannot_spell_a_control_token_says_so():
+    pieces = [("<unk>", 0), ("</s>", 0), *((chr(code), -5) for code in range(10, 127))]
+    core = Tokenizer(models.Unigram(pieces, 0))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", chat_template=PLAIN_TEMPLATE
+    )
+    with pytest.raises(ValueError, match="cannot spell '</s>' as text"):
+        encode(Encoder(tokenizer), {"prompt": "a </s> b", "completion": "c"})
+
+
+def long_text(length):
+    shuffler = random.Random(0)
+    words = [
+        *SAMPLE.read_text().split()[:300],
+        "\n\n",
+        "  ",
+        "-" * 90,
+        "1234567",
+        "</s>",
+        "潮汐" * 40,
+    ]
+    return "".join(shuffler.choice(words) + " " * shuffler.randrange(2) for _ in range(length // 6))
+
+
+@pytest.mark.parametrize("model", [None, pytest.param("gpt2", marks=pytest.mark.hub)])
+def test_long_records_get_the_tokens_of_the_whole(tokenizer, monkeypatch, model):
+    monkeypatch.setattr(windows, "WINDOW", 5000)
+    tokenizer = load_tokenizer(model) if model else tokenizer
+    encoder, text = Encoder(tokenizer), long_text(30_000) + "a" * 9001 + "."
+    assert encoder.text(text, {})[0][:-1].tolist() == tokenizer(text)["input_ids"]
+    messages = [MESSAGES[0], {**MESSAGES[1], "content": text.replace("</s>", "")}]
+    assert learned(tokenizer, messages)[0].startswith(messages[1]["content"])
+
+
+def test_only_the_start_of_a_long_chat_is_kept(tmp_path, tokenizer, monkeypatch):
+    record = {"prompt": "Why?", "completion": long_text(30_000)}
+    whole = tokenize(tmp_path, tokenizer, [record])
+    monkeypatch.setattr(windows, "WINDOW", 5000)
+    (tmp_path / "b").mkdir()
+    cut = tokenize(tmp_path / "b", tokenizer, [record])
+    assert (cut.fingerprint, cut.stop_tokens) == (whole.fingerprint, [])
+    assert any("truncated" in remark for remark in cut.remarks)
+
+
+@pytest.mark.parametrize("name", ["tokens", "samples", "summary.json", "order.npy", "edges.npy"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, tokenizer, name, damage):
+    def content():
+        rows = prepare(tmp_path, tokenizer)[1].train
+        return rows, [(i.tobytes(), t.tobytes()) for r in range(len(rows)) for i, t in rows[r]]
+
+    rows, expected = content()
+    path = (rows.folder if name.endswith(".npy") else rows.corpus.folder) / name
+    stored = path.read_bytes()
+    path.unlink()
+    if damage != "remove":
+        path.write_bytes(stored[:-5] + (bytes([stored[-5] ^ 1]) + stored[-4:]) * (damage == "flip"))
+    assert content()[1] == expected and path.read_bytes() == stored
+
+
+@pytest.fixture
+def in_workers(monkeypatch):
+    monkeypatch.setattr(corpus, "_BATCH_CHARS", 1000)
+    monkeypatch.setattr(workers, "count_workers", lambda: 3)
+
+
+def test_workers_change_neither_samples_nor_remarks(tmp_path, tokenizer, request):
+    records = [{"id": 1, **json.loads(line)} for line in SAMPLE.read_text().splitlines()]
+    records.insert(50, {"text": ""})
+    alone = tokenize(tmp_path, tokenizer, records, 48)
+    expected = alone.fingerprint, alone.remarks, alone.stop_tokens
+    (alone.folder / "tokens").unlink()
+    request.getfixturevalue("in_workers")
+    shared = tokenize(tmp_path, tokenizer, records, 48)
+    assert (shared.fingerprint, shared.remarks, shared.stop_tokens) == expected
+    with pytest.raises(ValueError, match="line 62: expected text"):
+        tokenize(tmp_path, tokenizer, [*records, {"txt": "a"}, *records])
+
+
+def test_a_killed_worker_is_an_error_rather_than_a_hang(in_workers):
+    parent = os.getpid()
+    with pytest.raises(MemoryError, match="was killed"):
+        list(workers.map_in_order(lambda _: os.getpid() == parent or os._exit(9), range(9)))
+
+
+def test_the_summary_counts_all_that_is_not_used(tmp_path, tokenizer):
+    named = [{**MESSAGES[0], "name": "Ann"}, {**MESSAGES[1], "weight": 0.5}]
+    lines = [{"text": "a", "source": "web"}, {"messages": named, "id": 2}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "b.jsonl").touch()
+    names = [str(tmp_path / name) for name in ("a.jsonl", "b.jsonl")]
+    remarks = corpus.tokenize(names, Encoder(tokenizer), 64, tmp_path / "cache").remarks
+    assert [remark.replace(f"{tmp_path}/", "") for remark in remarks] == [
+        "1 file with no records (first: b.jsonl)",
+        "2 records with fields that are not used: source, id, name in a message "
+        "(first: a.jsonl, line 1)",
+        "1 record with a weight other than 0 or 1, taken as 1 (first: a.jsonl, line 2)",
+    ]
