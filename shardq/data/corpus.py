@@ -165,6 +165,7 @@ def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> 
     samples, remarks = [], Remarks()
     encoder.stop_tokens = set()
     for place, record, notes in ready:
+        encoded: Encoded | None
         if isinstance(record, Rendered):
             with blame(place):
                 encoded = encoder.chat(record, seq_len)

@@ -17,6 +17,7 @@ ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_FIELDS = ("weight", "loss", "train")
+_LIKE_CONTENT = frozenset(("text", "message", "parts", "body"))
 _SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MEDIA = frozenset(
     kind + ending
@@ -72,14 +73,9 @@ def _parse(fields: dict[str, Any], what: str, notes: Notes) -> list[Message]:
     if role == "assistant":
         results = as_list(fields.pop("tool_responses", None), f"tool_responses of {what}")
         _read_answer(message, field_name(speaker) == "function_call", what, notes)
-    if content is None and not message.calls and (text := _stray_text(fields)):
-        raise ValueError(f"{what} has no content; if {text!r} holds its text, name that content")
+    if content is None and (names := sorted(_LIKE_CONTENT.intersection(fields))):
+        raise ValueError(f"{what} has no content; if {names[0]!r} holds its text, rename that")
     return _with_results(message, results, what) if results else [message]
-
-
-def _stray_text(fields: dict[str, Any]) -> str | None:
-    names = (name for name in fields if name not in ("name", "id", "tool_call_id", "refusal"))
-    return next((name for name in names if not is_blank(fields[name])), None)
 
 
 def _content(value: Any, role: str, what: str) -> str:

@@ -100,7 +100,9 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
     return parsed
 
 
-def _best_filled(names: list[str], filled: dict[str, Any], columns: Columns) -> Any:
+def _best_filled(
+    names: list[str], filled: dict[str, Any], columns: Columns
+) -> tuple[str, ...] | None:
     """The shape of a record that leaves some of its fields null or empty."""
     present, given = _renamed(dict.fromkeys(names), columns), _renamed(filled, columns)
     shapes = [shape for shape in SHAPES if all(name in present for name in shape)]
@@ -121,6 +123,8 @@ def _chat(fields: dict[str, Any], shape: tuple[str, ...], notes: Notes) -> Chat 
         answer = _turns(fields.pop(shape[1], None), shape[1], "assistant", notes)
         if not any(message.learned for message in answer):
             return None
+        if all(is_blank(message.content) for message in question):
+            note(notes, "with an answer to an empty question")
         opening = question[:1] if question and question[0].role == "system" else []
         history = _history(fields.pop("history", None), notes)
         messages = opening + history + question[len(opening) :] + answer

@@ -65,8 +65,7 @@ def _find_header(name: str, top: list[str], delimiters: str, columns: Columns) -
     for index, line in enumerate(top):
         for delimiter in delimiters:
             if shape := find_shape(names := _names(line, delimiter), columns):
-                # One known word, such as "text", may well be a cell below other column names.
-                if len(shape) > 1 or not _below_a_header(top, index, delimiters):
+                if not _is_data(top, index, delimiters, one_word=len(shape) == 1):
                     candidates.append((index, delimiter if len(names) > 1 else _NO_DELIMITER))
                 break
     if not candidates:
@@ -91,24 +90,30 @@ def _unknown_columns(top: list[str], delimiters: str) -> str:
     return ", ".join(cell.strip() for cell in split[widths.index(usual)])
 
 
-def _below_a_header(top: list[str], index: int, delimiters: str) -> bool:
-    """Whether a line above names as many columns as this one has cells, or holds it in quotes."""
+def _is_data(top: list[str], index: int, delimiters: str, one_word: bool) -> bool:
+    """Whether the known words in a line are only cells, below a header with unknown names."""
     for delimiter in delimiters:
-        cells = next(csv.reader([top[index]], delimiter=delimiter))
-        padded = any(cell.startswith(" ") for cell in cells)
-        for line in top[:index] if len(cells) > 1 else ():
-            above = next(csv.reader([line], delimiter=delimiter), [])
-            if (
-                len(above) == len(cells)
-                and sum(bool(cell.strip()) for cell in above)
-                >= max(len(cells) - 1, 1 + bool(above[0]))
-                # A title with a comma has a space after it, or a date.
-                and (padded or not any(cell.startswith(" ") for cell in above))
-                and not any(cell.strip()[:1].isdigit() for cell in above)
-            ):
-                return True
-    above_text = "".join(top[:index])
-    return bool(above_text.count('"') % 2 and re.search(r'(^|[,;\t|])"[^"]*\Z', above_text, re.M))
+        *lines_above, cells = (
+            next(csv.reader([s], delimiter=delimiter), []) for s in top[: index + 1]
+        )
+        for above in lines_above:
+            # Only the first column may be unnamed, as pandas' index is.
+            if len(above) == len(cells) > 1 and all(map(str.strip, above[1:])):
+                # A title with a comma in it has a space after that, or a date.
+                is_title = _has_values(above) or _is_padded(above) > _is_padded(cells)
+                if _has_values(cells) or (one_word and not is_title):
+                    return True
+    text = "".join(top[:index])
+    in_quotes = text.count('"') % 2 and re.search(r'(^|[,;\t|])"[^"]*\Z', text, re.MULTILINE)
+    return one_word and bool(in_quotes)
+
+
+def _has_values(cells: list[str]) -> bool:
+    return any(cell.strip()[:1].isdigit() or len(cell.split()) > 4 for cell in cells)
+
+
+def _is_padded(cells: list[str]) -> bool:
+    return any(cell.startswith(" ") for cell in cells)
 
 
 def _heads_table(top: list[str], index: int, delimiter: str, columns: Columns) -> bool:

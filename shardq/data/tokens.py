@@ -88,6 +88,7 @@ class Encoder:
         """Control tokens in `text` become real ones, since it may be a chat rendered elsewhere."""
         if found := set(self._special_pattern.findall(text)):
             note(notes, "of text with control tokens, kept as tokens", *sorted(found))
+        body: list[Any]
         if len(text) <= windows.WINDOW:
             body = [self._backend.encode(text).ids]
         else:
@@ -153,6 +154,7 @@ class Encoder:
         """The tokens, their places, and whether they are all that `text` has."""
         guarded = control.GUARD in text
         backend = self._guarded_backend if guarded else self._backend
+        extent: Any
         whole = True
         if len(text) <= windows.WINDOW:
             encoding = backend.encode(text)

@@ -178,7 +178,7 @@ def _fine_tune(options: Options, device: torch.device) -> None:
 
         # An export from an earlier launch is renewed too, or it would be older than the adapter.
         present = [kind for kind in EXPORTS if (options.out / kind).exists()]
-        kinds = _world.gather(list(dict.fromkeys([*options.export, *present])))[0]
+        kinds: list[Any] = _world.gather(list(dict.fromkeys([*options.export, *present])))[0]
         for kind in kinds:
             export(model.module, options.out / kind, format=kind)
         with _world.together():

@@ -26,7 +26,9 @@ def end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
         generation = GenerationConfig.from_pretrained(model)
     except OSError:  # Many models have no such file.
         generation = GenerationConfig.from_model_config(config)
-    known = [token for token in _listed(generation.eos_token_id) if 0 <= token < len(tokenizer)]
+    # A config may keep its class's default, which is an ordinary word to this tokenizer.
+    added = tokenizer.added_tokens_decoder
+    known = [token for token in _listed(generation.eos_token_id) if token in added]
     return known or [tokenizer.eos_token_id]
 
 

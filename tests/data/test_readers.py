@@ -162,6 +162,8 @@ def test_answers_inside_a_prompt_are_not_learned():
         ("a.xlsx", "", "unknown file type"),
         ("a.csv", "id,type,content\n0,text,Real sentence\n", "columns id, type, content;"),
         ("a.csv", "id,type,content\n\n0,text,Real sentence\n", "columns id, type, content;"),
+        ("a.csv", "id,from,to\n0,question,answer\n1,a,b\n", "columns id, from, to;"),
+        ("a.csv", "kind,2024\ntext,17\n", "columns kind, 2024;"),
         ("a.csv", ",kind\n0,text\n", "found the columns , kind;"),
         ("a.csv", "Notes\nid;body\n0;call, text, or write\n1;a\n", "columns id, body;"),
         ("a.csv", 'id,body\n0,"one\ntext\ntwo"\n', "columns id, body;"),
