@@ -16,6 +16,7 @@ from shardq.data.records import Chat
 from shardq.data.remarks import Notes, note
 from shardq.data.template import MARK, Template, mark
 from shardq.data.turns import TAG, Turns
+from shardq.data.values import is_blank
 
 # Templates trim texts and look for tags at their ends, so marks go inside both.
 _LEADING = re.compile(rf"(?:\s|{TAG})*")
@@ -113,14 +114,18 @@ def _without_calls(message: Message, notes: Notes) -> Message:
 def _place_marks(chat: Chat, template: Template, text: str) -> tuple[list[_Slot], dict[int, int]]:
     """The slots, and the place in `text` of each that was printed, in the order of printing."""
     messages = chat.messages
+
+    def is_needed(index: int) -> bool:
+        message, near = messages[index], messages[max(index - 1, 0) : index + 2]
+        has_text = message.role != "system" and not is_blank(message.content)
+        return has_text or bool(message.calls) or any(other.learned for other in near)
+
     # A mark can change what a template does, as in a text that it would have found empty. If one
     # does, make do with those that answers cannot be found without.
     for everywhere in (True, False):
         marker = _Marker()
         marked = [
-            marker.message(index, message)
-            if everywhere or any(near.learned for near in messages[max(index - 1, 0) : index + 2])
-            else message
+            marker.message(index, message) if everywhere or is_needed(index) else message
             for index, message in enumerate(messages)
         ]
         parts = MARK.split(template.render(marked, chat.tools))

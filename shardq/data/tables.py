@@ -17,6 +17,8 @@ from shardq.data.values import field_name
 
 _TITLE_LINES = 50
 _NO_DELIMITER = "\x1f"  # With one column nothing is delimited, and commas may be left bare.
+# A doubled quote, a line of code indented with a tab, or a quote with no word beside it.
+_SIGNS_OF_QUOTING = re.compile(r'""|\n\t|(^|\s)"(\s|$)')
 
 
 def read(name: str, stream: IO[str], tabs: bool, columns: Columns, remarks: Remarks) -> Records:
@@ -39,6 +41,7 @@ def read(name: str, stream: IO[str], tabs: bool, columns: Columns, remarks: Rema
             f"{name}, line {index + 1}: two columns are named {repeated[0]!r}; rename one"
         )
     body = _Body(name, deque(top[index + 1 :]), lines, index + 2, delimiter, width, remarks)
+    body.known_quoted = '"' in top[index]
     for place, cells in body:
         names = [field_name(cell[:100]) for cell in cells]
         # Joined files repeat their header.
@@ -141,6 +144,7 @@ class _Body:
     ) -> None:
         self._name, self._ahead, self._lines, self._number = name, ahead, lines, number
         self._delimiter, self._width, self._remarks = delimiter, width, remarks
+        self.known_quoted = False  # Whether the program that wrote the file quotes cells.
         edge = re.escape(delimiter)
         self._padding = re.compile(rf'(^|{edge}) +[^\s"{edge}]|[^\s"{edge}] +($|{edge})')
 
@@ -171,6 +175,7 @@ class _Body:
                 del taken[1:]
                 cells = [cell.strip() for cell in taken[0].split(self._delimiter)]
                 self._remarks.add("line", "with a quote that opens no cell, read as text", place)
+            self.known_quoted |= len(taken) > 1
             self._number += len(taken)
             yield place, self._trimmed(cells, "".join(taken), place)
 
@@ -184,14 +189,11 @@ class _Body:
 
     def _swallows_records(self, cells: list[str], taken: list[str]) -> bool:
         """Whether quotes joined lines, or cells, that are whole records without them."""
-        if self._delimiter != "\t" or (len(taken) == 1 and len(cells) == self._width):
+        as_expected = len(taken) == 1 and len(cells) == self._width
+        if as_expected or self.known_quoted or self._delimiter != "\t":
             return False
-        # Doubled quotes, and code indented with tabs, are the marks of a cell that was quoted.
-        return all(
-            self._is_whole(line) and '""' not in line and not (index and line.startswith("\t"))
-            for index, line in enumerate(taken)
-            if line != "\n" or not index
-        )
+        whole = all(self._is_whole(line) for line in taken if line != "\n")
+        return whole and not _SIGNS_OF_QUOTING.search("".join(taken))
 
     def _trimmed(self, cells: list[str], raw: str, place: str) -> list[str]:
         """White space around a cell is padding, unless quotes enclose it."""

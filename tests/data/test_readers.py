@@ -284,6 +284,14 @@ def test_unquoted_tsv_keeps_every_line(tmp_path, pairs):
     assert "read as text" in remarks.lines()[0] and "line 2" in remarks.lines()[0]
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+def test_a_file_that_quotes_its_cells_keeps_tabs_in_them(tmp_path, quoting):
+    pairs = [("a", "two\nlines"), ("b", "A table:\nport\ttide")]
+    frame = pandas.DataFrame(pairs, columns=["prompt", "completion"])
+    frame.to_csv(tmp_path / "a.tsv", sep="\t", index=False, quoting=quoting)
+    assert load(tmp_path / "a.tsv") == [chat(*pair) for pair in pairs]
+
+
 def test_single_column_keeps_quotes_that_open_no_cell(tmp_path):
     lines = ['"Stop," she said', '"Go', "on"]
     assert load(tmp_path / "a.csv", "\n".join(["text", *lines])) == lines
