@@ -42,16 +42,16 @@ class _Lines(io.TextIOBase):
 
     def __init__(self, first: str, rest: IO[str], number: int) -> None:
         self._first, self._rest = io.StringIO(first), rest
-        self.number, self._ended = number, False
+        self.number, self._at_start = number - 1, True
 
     def read(self, size: int | None = -1) -> str:
-        text = self._first.readline(size or 0) or self._rest.readline(size or 0)
-        if text:
-            starts_line = self._ended
-            self.number, self._ended = self.number + starts_line, text.endswith("\n")
-            if starts_line or self._first.tell() == len(text):  # Joined files keep their BOMs.
-                return text.lstrip("\ufeff") or " "
-        return text
+        size = -1 if size is None else size
+        if not (text := self._first.readline(size) or self._rest.readline(size)):
+            return ""
+        starts_line, self._at_start = self._at_start, text.endswith("\n")
+        self.number += starts_line
+        # Files that were joined keep their byte order marks.
+        return (text.lstrip("\ufeff") or " ") if starts_line else text
 
 
 def _streamed(name: str, lines: _Lines) -> Iterator[tuple[int, Any]]:
