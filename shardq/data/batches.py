@@ -15,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from shardq.data.corpus import Corpus, cached
 from shardq.data.tokens import Encoded
 
+IGNORED = -100
 _OPEN_ROWS = 128
 _MOST_HELD_OUT = 500
 
@@ -109,13 +111,18 @@ def count_targets(rows: Sequence[Row]) -> int:
 class MicroBatch:
     input_ids: torch.Tensor
     position_ids: torch.Tensor  # They restart with each sample.
-    sources: torch.Tensor  # Flat positions whose next token is a target.
-    targets: torch.Tensor
-    boundaries: torch.Tensor  # Flat offsets of the samples, and the end.
+    labels: torch.Tensor  # The token where it is a target, and IGNORED elsewhere.
 
-    @property
-    def packed(self) -> bool:
-        return len(self.boundaries) > len(self.input_ids) + 1
+    def padded(self, step: int, most: int) -> MicroBatch:
+        """With a length that is a multiple of `step`, or `most`. Padding goes on from a sample."""
+        length = self.input_ids.shape[1]
+        extra = min(math.ceil(length / step) * step, most) - length
+        later = self.position_ids[:, -1:] + torch.arange(1, extra + 1)
+        return MicroBatch(
+            F.pad(self.input_ids, (0, extra)),
+            torch.cat([self.position_ids, later], 1),
+            F.pad(self.labels, (0, extra), value=IGNORED),
+        )
 
     def to(self, device: torch.device) -> MicroBatch:
         return MicroBatch(*(t.to(device, non_blocking=True) for t in vars(self).values()))
@@ -135,15 +142,7 @@ def collate(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> MicroB
             if packed:
                 positions[index, end:] = np.arange(shape[1] - end)
             start = end
-    where = np.flatnonzero(is_target)
-    boundaries = np.append(np.flatnonzero(positions == 0), ids.size)
-    return MicroBatch(
-        torch.from_numpy(ids),
-        torch.from_numpy(positions),
-        torch.from_numpy(where - 1),
-        torch.from_numpy(ids.ravel()[where]),
-        torch.from_numpy(boundaries).int(),
-    )
+    return MicroBatch(*map(torch.from_numpy, (ids, positions, np.where(is_target, ids, IGNORED))))
 
 
 def micro_batches(

@@ -1,8 +1,4 @@
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import shardq
-from tests.hf import tiny
-
-ROOT = Path(__file__).parents[2]
+from tests.hf import ranks, tiny
 
 
 def test_one_process_saves_and_resumes(saved, tmp_path):
@@ -41,6 +35,39 @@ def test_a_dense_broadcast_set_up_after_loading_is_refused(saved, tmp_path, monk
         Trainer(get_peft_model(base, tiny.lora()), args)
 
 
+@pytest.mark.parametrize("by_shardq", [False, True])
+def test_trainer_sees_a_4_bit_model(by_shardq, saved, tmp_path, monkeypatch):
+    dense = AutoModelForCausalLM.from_pretrained(saved())
+    if by_shardq:
+        base = shardq.from_pretrained(saved())
+    else:
+        base = AutoModelForCausalLM.from_pretrained(saved(), quantization_config=shardq.NF4Config())
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    for options in ({}, {"exclude_embeddings": True}):
+        assert base.num_parameters(**options) == dense.num_parameters(**options)
+    monkeypatch.undo()
+    model = get_peft_model(base, tiny.lora())
+    assert model.is_loaded_in_4bit is True
+    assert model.num_parameters(only_trainable=True) == model.get_nb_trainable_parameters()[0]
+    trainer = Trainer(model, TrainingArguments(str(tmp_path)))
+    trainer.args._n_gpu = 2
+    assert trainer._wrap_model(model) is model
+
+
+def test_a_dequantized_model_is_not_4_bit(saved):
+    base = AutoModelForCausalLM.from_pretrained(saved(), quantization_config=shardq.NF4Config())
+    assert not hasattr(base.dequantize(), "is_loaded_in_4bit")
+
+
+@pytest.mark.parametrize("gpu", [0, "cuda:0", torch.device("cuda", 0)])
+def test_a_device_map_that_spills_is_refused(gpu, saved):
+    places = {"model": gpu, "lm_head": gpu, "model.layers.1": "cpu"}
+    with pytest.raises(ValueError, match=r"model\.layers\.1 on the CPU.*CPUOffloadPolicy"):
+        AutoModelForCausalLM.from_pretrained(
+            saved(), quantization_config=shardq.NF4Config(), device_map=places
+        )
+
+
 def write_inputs(path):
     tiny.save(path / "model")
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w3"))
@@ -51,35 +78,7 @@ def write_inputs(path):
     (path / "data.txt").write_text("\n".join(lines))
 
 
-def run_two_ranks(script, path):
-    """Start two ranks as if on two hosts, which lets NCCL put them on one GPU."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    ranks = []
-    for rank in range(2):
-        env = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "WORLD_SIZE": "2",
-            "RANK": str(rank),
-            "LOCAL_WORLD_SIZE": "1",
-            "LOCAL_RANK": "0",
-            "NCCL_HOSTID": f"rank-{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-        }
-        ranks.append(subprocess.Popen([sys.executable, script, path], env=env))
-    try:
-        return [rank.wait(timeout=150) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
 @pytest.mark.gpu
 def test_two_ranks_shard_save_and_resume(tmp_path):
     write_inputs(tmp_path)
-    assert run_two_ranks(Path(__file__).with_name("trainer_rank.py"), tmp_path) == [0, 0]
+    assert ranks.finish(ranks.start(2, "trainer_rank.py", tmp_path)) == [0, 0]
