@@ -120,8 +120,9 @@ def _measure(set_up: Callable[[Path], Job]) -> dict[str, float]:
         wall, cpu = time.perf_counter(), _cpu_seconds()
         targets = job()
         wall, cpu = time.perf_counter() - wall, _cpu_seconds() - cpu
-    kinds = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    peak = max(resource.getrusage(kind).ru_maxrss for kind in kinds) * 1024
+    # Of the largest process. This one's own ru_maxrss starts at that of its parent.
+    own = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    peak = max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024
     return {"wall s": wall, "CPU s": cpu, "peak MiB": (peak - resident) / 2**20, "targets": targets}
 
 

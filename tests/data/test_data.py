@@ -257,12 +257,15 @@ def test_dealing_gives_each_target_once_and_every_rank_equal_passes(lengths, ran
     assert len({len(share) for share in dealt}) == 1
     seen = []
     for batch in (batch for share in dealt for batch in share):
-        assert (batch.input_ids.flatten()[batch.sources] + 1).equal(batch.targets)
         assert width is None or batch.input_ids.shape == (size, width)
-        positions = batch.position_ids.flatten()
-        assert (positions[batch.sources + 1] == positions[batch.sources] + 1).all()
-        assert positions.tolist() == [i for n in batch.boundaries.diff().tolist() for i in range(n)]
-        seen += batch.targets.tolist()
+        is_target = batch.labels != batches.IGNORED
+        assert not is_target[:, 0].any()
+        assert batch.labels[is_target].equal(batch.input_ids[is_target])
+        for values in (batch.input_ids, batch.position_ids):  # Each follows its own sample's last.
+            assert (values.diff()[is_target[:, 1:]] == 1).all()
+        starts = (batch.input_ids > 0) & ~is_target
+        assert (batch.position_ids[starts] == 0).all()
+        seen += batch.labels[is_target].tolist()
     assert sorted(seen) == [id_ for row in rows for sample, _ in row for id_ in sample[1:]]
     assert len(seen) == batches.count_targets(rows)
 
