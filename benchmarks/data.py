@@ -2,7 +2,7 @@
 
     python -m benchmarks.data [--chats 100000] [--rounds 3] [--only speed growth memory]
 
-Both sides start from the same .jsonl file with an empty cache, and end with packed rows that have
+Both sides start from the same .jsonl file with an empty cache, and end with sequences that have
 loss on the answers alone. TRL runs in one process and in one for each core; ratios are against
 the faster. Each measurement runs in a new process, and is timed from after its imports.
 """

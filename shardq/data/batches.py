@@ -1,8 +1,8 @@
 """From samples to tensors.
 
-A *row* holds whole samples, at most `seq_len` tokens in all. A *step* is `batch_size` rows. Both
-are fixed by the data and the seed alone. Only then is a step dealt out to the ranks, and a rank's
-share cut into *micro-batches*, so neither of those changes what is learned.
+A *sequence* holds whole samples, at most `seq_len` tokens in all. A *step* is `batch_size`
+sequences. Both are fixed by the data and the seed alone. Only then is a step shared out to the
+ranks, and a rank's share cut into *micro-batches*, so neither of those changes what is learned.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from shardq.data.corpus import Corpus, cached
+from shardq.data.cache import cached
+from shardq.data.corpus import Corpus
 from shardq.data.tokens import Encoded
 
 IGNORED = -100
-_OPEN_ROWS = 128
+_OPEN_SEQUENCES = 128
 _MOST_HELD_OUT = 500
 
-Row = list[Encoded]
+PackedSequence = list[Encoded]
 
 
-class Rows:
-    """Rows of a corpus, mapped from the folder that `arrange` wrote."""
+class Sequences:
+    """Sequences of a corpus, mapped from the folder that `arrange` wrote."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -39,8 +40,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def __getitem__(self, row: int) -> Row:
-        return [self.corpus[i] for i in self.order[self.edges[row] : self.edges[row + 1]]]
+    def __getitem__(self, sequence: int) -> PackedSequence:
+        return [self.corpus[i] for i in self.order[self.edges[sequence] : self.edges[sequence + 1]]]
 
 
 def held_out_count(samples: int, eval_size: float | None) -> int:
@@ -52,20 +53,20 @@ def held_out_count(samples: int, eval_size: float | None) -> int:
     return count
 
 
-def arrange(corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int) -> Rows:
-    """Shuffle the corpus, and put the samples at positions `part` into rows."""
+def arrange(corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int) -> Sequences:
+    """Shuffle the corpus, and put the samples at positions `part` into sequences."""
 
     def fill(folder: Path) -> None:
         order = _permutation(len(corpus), seed, 0)[part.start : part.stop]
         edges = np.arange(len(order) + 1)
         if pack:
-            rows = _best_fit(corpus.samples["length"][order], seq_len)
-            order = order[np.argsort(rows, kind="stable")]
-            edges = np.concatenate([[0], np.bincount(rows).cumsum()])
+            sequences = _best_fit(corpus.samples["length"][order], seq_len)
+            order = order[np.argsort(sequences, kind="stable")]
+            edges = np.concatenate([[0], np.bincount(sequences).cumsum()])
         np.save(folder / "order.npy", order)
         np.save(folder / "edges.npy", edges)
 
-    return Rows(cached(corpus.folder, [part.start, part.stop, pack, seed], fill))
+    return Sequences(cached(corpus.folder, [part.start, part.stop, pack, seed], fill))
 
 
 def _permutation(count: int, *seed: int) -> np.ndarray:
@@ -74,37 +75,39 @@ def _permutation(count: int, *seed: int) -> np.ndarray:
 
 
 def _best_fit(lengths: np.ndarray, seq_len: int) -> np.ndarray:
-    """The row of each sample: the fullest recent one with room. Sorting would undo the shuffle."""
-    rows, count = np.empty(len(lengths), np.int64), 0
-    open_rows: list[tuple[int, int]] = []  # (room, row), sorted
+    """Each sample's sequence: the fullest recent one with room. Sorting would undo the shuffle."""
+    sequences, count = np.empty(len(lengths), np.int64), 0
+    open_sequences: list[tuple[int, int]] = []  # (room, sequence), sorted
     for index, length in enumerate(map(int, lengths)):
-        at = bisect_left(open_rows, (length, 0))
-        if at < len(open_rows):
-            room, row = open_rows.pop(at)
+        at = bisect_left(open_sequences, (length, 0))
+        if at < len(open_sequences):
+            room, sequence = open_sequences.pop(at)
         else:
-            room, row, count = seq_len, count, count + 1
-        rows[index] = row
-        insort(open_rows, (room - length, row))
-        del open_rows[:-_OPEN_ROWS]
-    return rows
+            room, sequence, count = seq_len, count, count + 1
+        sequences[index] = sequence
+        insort(open_sequences, (room - length, sequence))
+        del open_sequences[:-_OPEN_SEQUENCES]
+    return sequences
 
 
-def steps(rows: Rows, batch_size: int, seed: int, start: int = 0) -> Iterator[list[Row]]:
-    """Steps without end, from number `start`. An epoch's last step takes the rows left over."""
-    epoch, skip = divmod(start, math.ceil(len(rows) / batch_size))
+def steps(
+    sequences: Sequences, batch_size: int, seed: int, start: int = 0
+) -> Iterator[list[PackedSequence]]:
+    """Steps without end, from number `start`. An epoch's last step takes what is left over."""
+    epoch, skip = divmod(start, math.ceil(len(sequences) / batch_size))
     while True:
-        order = _permutation(len(rows), seed, 1 + epoch)
-        for first in range(skip * batch_size, len(rows), batch_size):
-            yield [rows[row] for row in order[first : first + batch_size]]
+        order = _permutation(len(sequences), seed, 1 + epoch)
+        for first in range(skip * batch_size, len(sequences), batch_size):
+            yield [sequences[sequence] for sequence in order[first : first + batch_size]]
         epoch, skip = epoch + 1, 0
 
 
-def count_tokens(rows: Sequence[Row]) -> int:
-    return sum(len(ids) for row in rows for ids, _ in row)
+def count_tokens(sequences: Sequence[PackedSequence]) -> int:
+    return sum(len(ids) for sequence in sequences for ids, _ in sequence)
 
 
-def count_targets(rows: Sequence[Row]) -> int:
-    return sum(int(targets[1:].sum()) for row in rows for _, targets in row)
+def count_targets(sequences: Sequence[PackedSequence]) -> int:
+    return sum(int(targets[1:].sum()) for sequence in sequences for _, targets in sequence)
 
 
 @dataclass
@@ -128,15 +131,20 @@ class MicroBatch:
         return MicroBatch(*(t.to(device, non_blocking=True) for t in vars(self).values()))
 
 
-def collate(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> MicroBatch:
-    """Pad `rows` to `shape`, or to the longest of them. No rows give a batch with no targets."""
-    shape = shape or (max(len(rows), 1), max([count_tokens([row]) for row in rows], default=2))
+def collate(
+    sequences: Sequence[PackedSequence], shape: tuple[int, int] | None = None
+) -> MicroBatch:
+    """Pad `sequences` to `shape`, or to the longest. With none, the batch has no targets."""
+    shape = shape or (
+        max(len(sequences), 1),
+        max([count_tokens([sequence]) for sequence in sequences], default=2),
+    )
     ids, is_target = np.zeros(shape, np.int64), np.zeros(shape, bool)
     positions = np.tile(np.arange(shape[1]), (shape[0], 1))
-    packed = any(len(row) > 1 for row in rows)
-    for index, row in enumerate(rows):
+    packed = any(len(sequence) > 1 for sequence in sequences)
+    for index, sequence in enumerate(sequences):
         start = 0
-        for sample_ids, targets in row:
+        for sample_ids, targets in sequence:
             end = start + len(sample_ids)
             ids[index, start:end], is_target[index, start + 1 : end] = sample_ids, targets[1:]
             if packed:
@@ -146,12 +154,16 @@ def collate(rows: Sequence[Row], shape: tuple[int, int] | None = None) -> MicroB
 
 
 def micro_batches(
-    rows: Sequence[Row], rank: int, world_size: int, size: int, width: int | None = None
+    sequences: Sequence[PackedSequence],
+    rank: int,
+    world_size: int,
+    size: int,
+    width: int | None = None,
 ) -> Iterator[MicroBatch]:
-    """This rank's micro-batches of `size` rows, all of one shape if `width` is given.
+    """This rank's micro-batches of `size` sequences, all of one shape if `width` is given.
 
     Every rank gets equally many, some of them empty, because each takes part in every all-gather.
     """
-    mine = rows[rank::world_size]
-    for first in range(0, math.ceil(len(rows) / world_size), size):
+    mine = sequences[rank::world_size]
+    for first in range(0, math.ceil(len(sequences) / world_size), size):
         yield collate(mine[first : first + size], (size, width) if width else None)

@@ -19,11 +19,12 @@ from transformers.utils.logging import disable_progress_bar
 from shardq import _world
 from shardq.checkpoint import CheckpointError
 from shardq.data.tokens import load_tokenizer
-from shardq.finetune import ending, loop, memory, plan, report, stopping
+from shardq.finetune import ending, loop, plan, report, stopping
 from shardq.finetune.data import Data, prepare, released_fingerprint
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.model import load_model
 from shardq.finetune.options import EXPORTS, Options, fit_hardware, fit_model
+from shardq.finetune.remedies import naming_remedies
 from shardq.finetune.report import say
 from shardq.finetune.step import Stepper
 from shardq.hf import export
@@ -131,7 +132,7 @@ def _inspect(options: Options) -> None:
     if options.dry_run:
         tokenizer = load_tokenizer(options.model, options.chat_template)
         data = _read_data(options, config, tokenizer, RunFolder(options.out))
-        say("steps", f"{loop.count_steps(options, data)} of {options.batch_size} rows")
+        say("steps", f"{loop.count_steps(options, data)} of {options.batch_size} sequences")
         print("\nThe first sample, with [[ ]] around what is learned:")
         print(_printable(data.show(tokenizer)))
 
@@ -149,7 +150,7 @@ def _fine_tune(options: Options, device: torch.device) -> None:
     total = loop.count_steps(options, data)
     former = _former_fingerprint(options, tokenizer, data, folder)
 
-    with memory.naming_remedies(options), folder.claim(options, data.fingerprint, total, former):
+    with naming_remedies(options, config), folder.claim(options, data.fingerprint, total, former):
         model = load_model(options, config, device)
         report.summarize(model, options, total)
         stop_tokens = data.train.corpus.stop_tokens

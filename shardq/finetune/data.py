@@ -1,4 +1,4 @@
-"""A run's training and held-out rows: prepared by one rank a node, mapped by all."""
+"""A run's training and held-out sequences: prepared by one rank a node, mapped by all."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from shardq import _world
 from shardq.data import released
-from shardq.data.batches import Rows, arrange, held_out_count
+from shardq.data.batches import Sequences, arrange, held_out_count
 from shardq.data.corpus import tokenize
 from shardq.data.tokens import PLAIN_TEMPLATE, Encoder
 from shardq.finetune.options import Options
@@ -21,8 +21,8 @@ _PROMPT_TOKENS = 256
 
 @dataclass
 class Data:
-    train: Rows
-    held_out: Rows
+    train: Sequences
+    held_out: Sequences
 
     @property
     def fingerprint(self) -> str:
@@ -34,8 +34,8 @@ class Data:
         lines = [
             f"{len(samples):,} samples to train on, {len(self.held_out.order):,} held out "
             f"(fingerprint {self.train.corpus.fingerprint})",
-            f"{tokens:,} tokens, {targets:,} with loss, in {len(self.train):,} rows of {seq_len} "
-            f"({tokens / (len(self.train) * seq_len):.0%} full)",
+            f"{tokens:,} tokens, {targets:,} with loss, in {len(self.train):,} sequences of "
+            f"{seq_len} ({tokens / (len(self.train) * seq_len):.0%} full)",
             *dict.fromkeys(self.train.corpus.remarks + self.held_out.corpus.remarks),
         ]
         if tokenizer.chat_template == PLAIN_TEMPLATE:
@@ -62,7 +62,7 @@ def prepare(options: Options, tokenizer: Any, end_tokens: Sequence[int] = ()) ->
     )
     folders = _world.gather(built)[_world.rank() - local_rank]
     with _world.together():
-        data = Data(*map(Rows, folders))
+        data = Data(*map(Sequences, folders))
     if len(set(_world.gather((data.fingerprint, data.held_out.corpus.fingerprint)))) > 1:
         raise ValueError("the nodes read different samples; give each the same data and tokenizer")
     return data

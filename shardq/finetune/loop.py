@@ -50,10 +50,10 @@ def train(
             evaluate_if_due()  # On resuming too: the stop may have cut an evaluation short.
             while step < total:
                 began = time.perf_counter()
-                rows, rate = next(upcoming), learning_rate(options, step + 1, total)
-                loss, norm = stepper.train(rows, rate)
+                sequences, rate = next(upcoming), learning_rate(options, step + 1, total)
+                loss, norm = stepper.train(sequences, rate)
                 step += 1
-                tokens = batches.count_tokens(rows)
+                tokens = batches.count_tokens(sequences)
                 progress.record(
                     step,
                     **check(loss=loss, grad_norm=norm),
@@ -64,7 +64,7 @@ def train(
                 )
                 evaluate_if_due()
                 if step == total and not len(data.held_out):
-                    check(loss=stepper.evaluate(rows))  # No later step will test this update.
+                    check(loss=stepper.evaluate(sequences))  # No later step will test this update.
                 if due(options.save_every):
                     folder.save(stepper, step)
                     saved = step

@@ -1,16 +1,12 @@
-"""The GPU allocator's settings, peak memory, and what to do when there is too little."""
+"""The GPU allocator's settings, and peak memory."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import psutil
 import torch
-
-from shardq.finetune.options import Options
 
 GIB = 1 << 30
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -42,28 +38,3 @@ def peaks(device: torch.device) -> dict[str, float]:
         sizes["reserved_gib"] = torch.cuda.max_memory_reserved(device)
         torch.cuda.reset_peak_memory_stats(device)
     return {name: round(size / GIB, 4) for name, size in sizes.items()}
-
-
-@contextmanager
-def naming_remedies(options: Options) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        opening = ". ".join(str(error).split(". ")[:3])
-        raise MemoryError(f"{opening}.\n{remedies(options)}") from error
-
-
-def remedies(options: Options) -> str:
-    """The flags not yet in use, cheapest first."""
-    rows = options.micro_batch_size
-    flags = {
-        f"--micro-batch-size {rows // 2} (the results stay the same)": rows > 1,
-        "--dtype bf16 (for a new run)": options.dtype == "fp32",
-        "--activations recompute": options.activations == "keep",
-        "--activations offload": options.activations != "offload",
-        "more GPUs, or a larger --shard-size": True,
-        "--cpu-offload": not options.cpu_offload,
-        f"a --seq-len below {options.seq_len}": True,
-    }
-    listed = "".join(f"\n  {flag}" for flag, helps in flags.items() if helps)
-    return f"To use less memory, try:{listed}\n--plan GPUS predicts the effect of each."

@@ -150,8 +150,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         metavar="FIELD=NAME",
     )
-    add("--seq-len", "the most tokens in a row", type=_number(int, 2))
-    add("--no-pack", "put one sample in each row", dest="pack", action="store_false")
+    add("--seq-len", "the most tokens in a sequence", type=_number(int, 2))
+    add("--no-pack", "put one sample in each sequence", dest="pack", action="store_false")
     add("--chat-template", "a Jinja file to replace the tokenizer's", type=Path, metavar="FILE")
     add("--cache-dir", "where tokenized data is kept (default: ~/.cache/shardq)", **folder)
     add("--dry-run", "check the data, show a sample and exit; loads no weights", **switch)
@@ -159,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
     add = section("training")
     add("--epochs", "passes over the data (default: 3)", type=real)
     add("--steps", "optimizer steps, instead of --epochs", type=positive)
-    add("--batch-size", "rows in a step, over all ranks together", type=positive)
+    add("--batch-size", "sequences in a step, over all ranks together", type=positive)
     add("--lr", "AdamW's peak learning rate", type=real)
     add("--warmup", "steps, or a fraction below 1, before cosine decay", type=real, default=0.05)
     add("--weight-decay", "AdamW's weight decay", type=real, default=0.0)
@@ -172,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
     add = section("memory and speed")
     add(
         "--micro-batch-size",
-        f"rows that a rank runs at once (default: up to {_MICRO_BATCH_TOKENS} tokens)",
+        f"sequences that a rank runs at once (default: up to {_MICRO_BATCH_TOKENS} tokens)",
         type=positive,
     )
     add(
@@ -182,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--compile",
-        "compile the blocks that have no fused kernels (default: where it pays)",
+        "replay fused blocks from CUDA graphs, and compile others (default: where it pays)",
         action=argparse.BooleanOptionalAction,
     )
     add("--compute", "run the frozen weights' products in 8 bits: faster", choices=("int8",))
@@ -238,7 +238,7 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
 
 
 def fit_model(options: Options, positions: int | None) -> Options:
-    """Keep rows within the positions that the model was made for."""
+    """Keep sequences within the positions that the model was made for."""
     if not positions or positions < 0:
         return options
     if options.seq_len_given and options.seq_len > positions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -53,6 +54,13 @@ class Planner:
         )
         fused.fuse_(self._model)
         self._fused = fused.is_fused(self._blocks[0])
+
+    def under(self, options: Options) -> Planner:
+        """The same model with other memory flags, which spares building it again."""
+        other = copy.copy(self)
+        other._options, other._width = options, DTYPES[options.dtype].itemsize
+        other._replicated = self._replicated and not options.cpu_offload
+        return other
 
     def plan(self, packed: bool = True) -> Plan:
         """For NF4 weights, or for the same job with the base left in 16 bits."""
@@ -162,8 +170,8 @@ class Planner:
         return kept, kept + width * (2 * inner + hidden)
 
 
-def _describe_auto(config: Any, options: Options, ranks: int) -> list[str]:
-    kept = Planner(config, replace(options, activations="keep"), ranks).plan()
+def _describe_auto(planner: Planner, options: Options) -> list[str]:
+    kept = planner.under(replace(options, activations="keep")).plan()
     return [
         "This is the least that --activations auto needs. It spends what else is free on speed:",
         f"{kept.peak / GIB:.2f} GiB keeps all activations, and more keeps gathered weights.",
@@ -174,21 +182,21 @@ def describe(config: Any, options: Options) -> str:
     ranks = options.plan or 1
     planner = Planner(config, options, ranks)
     ours, dense = planner.plan(), planner.plan(packed=False)
-    rows = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
-    rows["peak allocated"] = ours.peak, dense.peak
+    table = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
+    table["peak allocated"] = ours.peak, dense.peak
     if ours.host:
-        rows["pinned on the host"] = ours.host, dense.host
-    rows["all-gathered a step"] = ours.gathered, dense.gathered
+        table["pinned on the host"] = ours.host, dense.host
+    table["all-gathered a step"] = ours.gathered, dense.gathered
     return "\n".join(
         [
             f"{options.model} on {ranks} GPU{'s' * (ranks > 1)}: "
-            f"{options.batch_size} rows a step, {options.micro_batch_size} x {options.seq_len} "
-            f"tokens at a time a rank, activations: {options.activations}",
+            f"{options.batch_size} sequences a step, {options.micro_batch_size} x "
+            f"{options.seq_len} tokens at a time a rank, activations: {options.activations}",
             "",
             f"{'GiB a rank':<24}{'NF4':>10}{options.dtype:>10}",
-            *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in rows.items()),
+            *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in table.items()),
             "",
             "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
-            *(_describe_auto(config, options, ranks) if options.activations == "auto" else ()),
+            *(_describe_auto(planner, options) if options.activations == "auto" else ()),
         ]
     )

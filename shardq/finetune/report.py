@@ -72,7 +72,7 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     )
     say(
         "steps",
-        f"{steps} of {options.batch_size} rows, {options.micro_batch_size} at a time a rank",
+        f"{steps} of {options.batch_size} sequences, {options.micro_batch_size} at a time a rank",
     )
     if not model.chunked:
         say("note", "this model reworks its logits, so the loss holds all of them in memory")

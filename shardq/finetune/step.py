@@ -13,7 +13,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from shardq import _world
 from shardq._compat.torch_internals import local_part
-from shardq.data.batches import Row, Rows, count_targets, micro_batches
+from shardq.data.batches import PackedSequence, Sequences, count_targets, micro_batches
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options
 
@@ -45,13 +45,13 @@ class Stepper:
         self.scaled = options.dtype == "fp16"
         self.loss_scale = _FP16_LOSS_SCALE if self.scaled else 1.0
 
-    def train(self, rows: Sequence[Row], rate: float) -> tuple[float, float]:
-        """Learn from `rows`, the same on every rank. Returns the mean loss and gradient norm."""
-        loss, norm = self._gradients(rows)
-        # An fp16 overflow repeats the step at a lower scale, so that no rows are skipped.
+    def train(self, sequences: Sequence[PackedSequence], rate: float) -> tuple[float, float]:
+        """Learn from `sequences`, alike on all ranks. Returns the mean loss and gradient norm."""
+        loss, norm = self._gradients(sequences)
+        # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
             self.loss_scale /= 2
-            loss, norm = self._gradients(rows)
+            loss, norm = self._gradients(sequences)
         if self._options.max_grad_norm:
             clip_grads_with_norm_(self._parameters, self._options.max_grad_norm, norm)
         self.optimizer.param_groups[0]["lr"] = rate
@@ -60,13 +60,15 @@ class Stepper:
         return loss.item(), norm.item()
 
     @torch.no_grad()
-    def evaluate(self, held_out: Rows | Sequence[Row]) -> float:
+    def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> float:
         total, targets = torch.zeros((), dtype=torch.float64, device=self.model.device), 0
         size = self._options.micro_batch_size
         for first in range(0, len(held_out), size * _world.size()):
-            rows = [held_out[i] for i in range(len(held_out))[first : first + size * _world.size()]]
-            targets += count_targets(rows)
-            for batch in micro_batches(rows, _world.rank(), _world.size(), size):
+            sequences = [
+                held_out[i] for i in range(len(held_out))[first : first + size * _world.size()]
+            ]
+            targets += count_targets(sequences)
+            for batch in micro_batches(sequences, _world.rank(), _world.size(), size):
                 self.poll()
                 total += self.model.loss(batch.to(self.model.device))
         dist.all_reduce(total)
@@ -77,12 +79,14 @@ class Stepper:
             self.model.module.set_requires_gradient_sync(reduce)
             self._reduces = reduce
 
-    def _gradients(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _gradients(self, sequences: Sequence[PackedSequence]) -> tuple[torch.Tensor, torch.Tensor]:
         options, device, ranks = self._options, self.model.device, _world.size()
         self.optimizer.zero_grad()
-        targets, total = count_targets(rows), torch.zeros((), device=device)
+        targets, total = count_targets(sequences), torch.zeros((), device=device)
         width = options.seq_len if self.model.parts.compiled else None
-        batches = list(micro_batches(rows, _world.rank(), ranks, options.micro_batch_size, width))
+        batches = list(
+            micro_batches(sequences, _world.rank(), ranks, options.micro_batch_size, width)
+        )
         for batch in batches:
             self.poll()
             # Once a step, unless the whole gradients would have to wait on a GPU kept bare.

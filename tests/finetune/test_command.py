@@ -280,7 +280,7 @@ def test_version_1_run_file_is_understood(tmp_path):
         '{"version": 1, "settings": {"model": "m", "seq_len": 256, "pack": true, "batch_size": 2, '
         '"lr": 0.001, "warmup": 0.05, "weight_decay": 0.0, "max_grad_norm": 1.0, "lora_rank": 16, '
         '"lora_alpha": 32, "lora_targets": null, "seed": 7, "data": "abc/57", "steps": 24, '
-        '"dtype": null}}'
+        '"dtype": ""}}'
     )
     claim = RunFolder(tmp_path).claim(parse(["--model", "m", "--resume"]), "abc/57", 24)
     with pytest.raises(FileExistsError, match=r"\(seed was 7, not 0\)"), claim:

@@ -53,9 +53,12 @@ def load(folder, device, *flags):
     return Model(module, options, device), options
 
 
-def make_rows(*lengths):
+def make_sequences(*lengths):
     random = np.random.default_rng(0)
-    return [[(random.integers(4, 500, n), np.arange(n) >= n // 3) for n in row] for row in lengths]
+    return [
+        [(random.integers(4, 500, n), np.arange(n) >= n // 3) for n in sequence]
+        for sequence in lengths
+    ]
 
 
 def gradients(model):
@@ -64,16 +67,16 @@ def gradients(model):
     return torch.cat(parts).cpu()
 
 
-def ours(model, rows, shape=None):
-    total = model.loss(collate(rows, shape).to(model.device))
+def ours(model, sequences, shape=None):
+    total = model.loss(collate(sequences, shape).to(model.device))
     total.backward()
     return total.item(), gradients(model)
 
 
-def one_by_one(model, rows):
+def one_by_one(model, sequences):
     """The model's own loss on each sample alone, summed."""
     total = 0
-    for ids, targets in (sample for row in rows for sample in row):
+    for ids, targets in (sample for sequence in sequences for sample in sequence):
         ids = torch.tensor(ids[None], device=model.device)
         labels = ids.where(torch.tensor(targets, device=model.device), -100)
         summed = (
@@ -90,7 +93,7 @@ def assert_same(actual, expected, tolerance=1e-4):
     assert (actual[1] - expected[1]).norm() < tolerance * expected[1].norm()
 
 
-ROWS = make_rows([9, 12, 5], [20], [3, 29])
+SEQUENCES = make_sequences([9, 12, 5], [20], [3, 29])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -98,14 +101,14 @@ def test_packed_chunked_loss_is_the_models_own(tmp_path, device, monkeypatch, ki
     monkeypatch.setattr(loss, "_CHUNK_TOKENS", 16)
     model, _ = load(tiny.make_model(tmp_path, kind, **KINDS[kind]), device)
     assert model.chunked
-    assert_same(ours(model, ROWS), one_by_one(model, ROWS))
+    assert_same(ours(model, SEQUENCES), one_by_one(model, SEQUENCES))
 
 
 def test_unknown_logit_rule_falls_back_to_the_models_logits(tmp_path, device, monkeypatch):
     monkeypatch.setattr(model_loss, "rule_of", lambda config: loss.LogitRule())
     model, _ = load(tiny.make_model(tmp_path, "cohere"), device)
     assert not model.chunked
-    assert_same(ours(model, ROWS), one_by_one(model, ROWS))
+    assert_same(ours(model, SEQUENCES), one_by_one(model, SEQUENCES))
 
 
 def test_model_that_cannot_keep_samples_apart_is_refused(tmp_path, device):
@@ -113,14 +116,14 @@ def test_model_that_cannot_keep_samples_apart_is_refused(tmp_path, device):
     with pytest.raises(ValueError, match="see each other; pass --no-pack"):
         load(folder, device)
     model, _ = load(folder, device, "--no-pack")
-    rows = make_rows([9], [20])
-    assert_same(ours(model, rows), one_by_one(model, rows))
+    sequences = make_sequences([9], [20])
+    assert_same(ours(model, sequences), one_by_one(model, sequences))
 
 
 @pytest.mark.parametrize("flags", ["--activations keep", "--activations offload", "--cpu-offload"])
 def test_memory_options_change_nothing(llama, device, flags):
-    expected = ours(load(llama, device)[0], ROWS)
-    assert_same(ours(load(llama, device, *flags.split())[0], ROWS, (4, 32)), expected)
+    expected = ours(load(llama, device)[0], SEQUENCES)
+    assert_same(ours(load(llama, device, *flags.split())[0], SEQUENCES, (4, 32)), expected)
 
 
 def test_offloading_frees_the_blocks_inputs(llama, device):
@@ -130,7 +133,7 @@ def test_offloading_frees_the_blocks_inputs(llama, device):
         model.module.get_base_model().model.layers[0].register_forward_pre_hook(
             lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
         )
-        total = model.loss(collate(ROWS).to(device))
+        total = model.loss(collate(SEQUENCES).to(device))
         kept = storages[0]() is not None
         total.backward()
         return kept
@@ -155,8 +158,8 @@ def test_one_compilation_serves_every_block_and_batch(tmp_path, device, monkeypa
         load(folder, device)[0],
         load(folder, device, "--compile", "--activations", "offload")[0],
     )
-    for rows in (ROWS, make_rows([4, 4, 4, 4])):
-        assert_same(ours(compiled, rows, (3, 32)), ours(eager, rows))
+    for sequences in (SEQUENCES, make_sequences([4, 4, 4, 4])):
+        assert_same(ours(compiled, sequences, (3, 32)), ours(eager, sequences))
     assert len(graphs) == 1
 
 
@@ -171,9 +174,11 @@ def test_maskless_attention_matches_masked(tmp_path, device, kind, flags):
     masked, _ = load(folder, device, "--dtype", "bf16", "--attention", "sdpa")
     maskless, _ = load(folder, device, "--dtype", "bf16", *flags)
     assert maskless.attention == attention.PACKED
-    whole_rows = [] if flags else [make_rows([20], [32])]  # They would be a second compilation.
-    for rows in (ROWS, make_rows([7, 7], [32]), *whole_rows):
-        assert_same(ours(maskless, rows, (3, 32)), ours(masked, rows), tolerance=0.06)
+    whole_rows = (
+        [] if flags else [make_sequences([20], [32])]
+    )  # They would be a second compilation.
+    for sequences in (SEQUENCES, make_sequences([7, 7], [32]), *whole_rows):
+        assert_same(ours(maskless, sequences, (3, 32)), ours(masked, sequences), tolerance=0.06)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe"])
@@ -188,11 +193,11 @@ def test_experts_and_routers_get_no_adapter(kind, tmp_path, device):
 @pytest.mark.parametrize("micro", ["1", "2"])
 def test_step_is_clipped_adamw_on_the_token_mean(llama, device, micro):
     model, options = load(llama, device, "--micro-batch-size", micro, "--max-grad-norm", "0.01")
-    total, summed = one_by_one(model, ROWS)
-    mean = summed / count_targets(ROWS)
+    total, summed = one_by_one(model, SEQUENCES)
+    mean = summed / count_targets(SEQUENCES)
     stepper = Stepper(model, options)
-    assert stepper.train(ROWS, 1e-3) == pytest.approx(
-        (total / count_targets(ROWS), mean.norm().item()), 1e-4
+    assert stepper.train(SEQUENCES, 1e-3) == pytest.approx(
+        (total / count_targets(SEQUENCES), mean.norm().item()), 1e-4
     )
     moments = [
         shards.local(state["exp_avg"]).flatten() for state in stepper.optimizer.state.values()
@@ -203,10 +208,10 @@ def test_step_is_clipped_adamw_on_the_token_mean(llama, device, micro):
 
 
 def test_fp16_overflow_repeats_the_step(llama, device):
-    expected = Stepper(*load(llama, device)).train(ROWS, 1e-3)
+    expected = Stepper(*load(llama, device)).train(SEQUENCES, 1e-3)
     stepper = Stepper(*load(llama, device, "--dtype", "fp16"))
     stepper.loss_scale = 2.0**26
-    assert stepper.train(ROWS, 1e-3) == pytest.approx(expected, rel=0.03)
+    assert stepper.train(SEQUENCES, 1e-3) == pytest.approx(expected, rel=0.03)
     assert 1 < stepper.loss_scale < 2**26
 
 
@@ -233,11 +238,11 @@ def test_flash_attention_gets_a_batch_of_one(llama, device):
         heads = (x.transpose(1, 2) for x in (query, key, value))
         return packed_attention(*heads, starts if len(query) == 1 else None, scale=scaling), None
 
-    expected = ours(load(llama, device)[0], ROWS)
+    expected = ours(load(llama, device)[0], SEQUENCES)
     AttentionInterface.register("like_flash", like_flash)
     model, _ = load(llama, device, "--attention", "sdpa")
     model.module.config._attn_implementation_internal = "like_flash"
     assert model._leaks()
     model.attention = "flash_attention_2"
     assert not model._leaks()
-    assert_same(ours(model, ROWS), expected)
+    assert_same(ours(model, SEQUENCES), expected)

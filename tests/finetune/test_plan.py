@@ -7,6 +7,7 @@ from benchmarks.models import CountingAllGather, config_of
 from benchmarks.simulated import Command, options_for
 from shardq.finetune import arrangement, main
 from shardq.finetune.plan import Planner
+from shardq.finetune.remedies import remedies
 from shardq.parallel.shards import local
 
 
@@ -39,17 +40,22 @@ def test_plan_reads_only_the_config(tmp_path, capsys):
     assert 0.26 < nf4 / bf16 < 0.33
 
 
-# Peak allocated GiB from `python -m benchmarks.finetune` on an H200 with torch 2.11.
-MEASURED = {
-    "eager": 5.073,
-    "compiled": 5.96,
-    "compiled-packed": 6.055,
-    "compiled-offload": 4.109,
-    "405b": 34.69,
-    "70b": 20.76,
-}
+# Peak allocated GiB from `python -m benchmarks.finetune` on an H100 with torch 2.11.
+MEASURED = {"405b": 34.68, "70b": 20.81, "8b": 5.284, "8b-kept": 11.68}
 
 
 @pytest.mark.parametrize("name", MEASURED)
 def test_plan_is_within_a_tenth_of_the_measured_peak(name):
     assert CASES[name].plan().peak / 2**30 == pytest.approx(MEASURED[name], rel=0.1)
+
+
+def test_remedies_are_the_mildest_flags_that_fit():
+    config, options = config_of("llama-3-8b"), options_for(Load(4, 2048, "keep"), 1)
+
+    def first(gib):
+        return remedies(options, config, gib * 2**30).splitlines()[-2:][0].partition("(")[0].strip()
+
+    assert first(24) == "--activations recompute"
+    assert first(9) == "--activations recompute --micro-batch-size 2"
+    assert first(5) == "--activations offload --micro-batch-size 1 --cpu-offload"
+    assert first(1).startswith("No flags make this fit")
