@@ -131,6 +131,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks

@@ -20,8 +20,6 @@ from shardq._compat.transformers_internals import attention_name
 from shardq.nn.attention import packed_attention
 
 PACKED = "shardq_packed"
-# A keyword that asks for transformers' mask, since the outputs at padded positions will be used.
-KEEP_MASK = "shardq_keep_mask"
 _FEWEST_BOUNDARIES = 16
 # Models that pass their window to the attention function. Others keep it, or more, in the mask.
 MASKLESS_MODELS = (
@@ -67,13 +65,17 @@ AttentionInterface.register(PACKED, _attend)
 AttentionMaskInterface.register(PACKED, sdpa_mask)
 
 
-def _sample_starts(shape: torch.Size, mask: Any, positions: Tensor | None) -> Tensor | None:
+def _sample_starts(
+    shape: torch.Size, mask: Any, positions: Any, reads_padding: bool
+) -> Tensor | None:
     """On the host, whether each token starts a sample. None if boundaries cannot say the same."""
     starts = torch.ones(shape, dtype=torch.bool, device="cpu")
     if mask is not None:  # As in transformers, a mask overrules restarting positions.
         if not isinstance(mask, Tensor) or mask.shape != shape:
             return None
         real = mask.bool().cpu()
+        if reads_padding and not real.all():
+            return None
         starts[:, 1:] = real[:, 1:] != real[:, :-1]
         # Padding becomes a sample of its own, which would cut a sequence with a gap in two.
         return None if ((starts & real).sum(1) > 1).any() else starts
@@ -83,16 +85,21 @@ def _sample_starts(shape: torch.Size, mask: Any, positions: Tensor | None) -> Te
     return starts
 
 
-def replace_mask(config: Any, kwargs: dict[str, Any], compiled: bool) -> None:
-    """Change the keywords of a call with no cache to a decoder, if boundaries can serve it."""
+def replace_mask(config: Any, kwargs: dict[str, Any], reads_padding: bool, compiled: bool) -> bool:
+    """Change the keywords of a call with no cache to a decoder, if boundaries can serve it.
+
+    They change what padded positions compute, so not if the caller `reads_padding`, or might.
+    """
     tokens = kwargs.get("input_ids")
     tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
     if tokens is None or attention_name(config) != PACKED or not getattr(config, "is_causal", True):
-        return
+        return False
     shape, device = tokens.shape[:2], tokens.device
-    starts = _sample_starts(shape, kwargs.get("attention_mask"), kwargs.get("position_ids"))
+    starts = _sample_starts(
+        shape, kwargs.get("attention_mask"), kwargs.get("position_ids"), reads_padding
+    )
     if starts is None or not kwargs.get("is_causal", True):
-        return
+        return False
     boundaries = None
     if starts[:, 1:].any():
         offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
@@ -104,10 +111,13 @@ def replace_mask(config: Any, kwargs: dict[str, Any], compiled: bool) -> None:
             torch_internals.vary_length(boundaries)
     kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
     kwargs["cu_seq_lens_q"] = boundaries
+    return True
 
 
 def use_packed_attention_(model: Any) -> bool:
     """Switch from SDPA, but from no other implementation: that was the user's choice."""
-    if attention_name(model.config) == "sdpa" and suits_config(model.config):
+    # Layers that PEFT has replicated hold copies of the config, which would not switch.
+    shared = all(vars(m).get("config", model.config) is model.config for m in model.modules())
+    if attention_name(model.config) == "sdpa" and suits_config(model.config) and shared:
         model.set_attn_implementation(PACKED)
     return attention_name(model.config) == PACKED

@@ -11,7 +11,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from shardq._compat import torch_internals
 from shardq._compat.transformers_internals import attention_name
-from shardq.hf.projections import FusedLayers, projections_of
+from shardq.hf.projections import Fused, projections_of
 from shardq.kernels.step import reference
 from shardq.nn.gate import Activation, gated
 from shardq.nn.heads import split_heads
@@ -64,10 +63,10 @@ def _project(
     module: Any, key: str, layers: Sequence[nn.Module], input: Tensor, hooked: bool = False
 ) -> Tensor | None:
     """The layers' joint output, or None if the stock code has to run them."""
-    shared: FusedLayers = module._shardq_fused
-    if not shared.serves(module, input) or (parts := projections_of(layers, hooked)) is None:
+    fused: Fused = module._shardq_fused
+    if not fused.serves(module, input) or (parts := projections_of(layers, hooked)) is None:
         return None
-    return project(input, parts, shared.peaks_for(module, key))
+    return project(input, parts, fused.peaks_for(module, key))
 
 
 def _adapted_linear(module: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +88,9 @@ def _through(module: nn.Module, layer: nn.Module, input: Tensor) -> Tensor:
 
 
 def _feed_forward(module: Any, x: Tensor) -> Tensor:
-    joined = _project(module, "gate and up", (module.gate_proj, module.up_proj), x)
+    joined = None
+    if not torch_internals.has_hooks(module.act_fn):
+        joined = _project(module, "gate and up", (module.gate_proj, module.up_proj), x)
     if joined is None:
         return _stock(module, x)
     return _through(module, module.down_proj, gated(joined, module._shardq_activation))
@@ -250,16 +251,15 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
     return _attention if _prepare_attention(module) else None
 
 
-def fuse_(model: nn.Module, int8: bool = False) -> FusedLayers:
+def fuse_(model: nn.Module, int8: bool = False) -> None:
     """Fuse the layers that we know, but none whose `forward` another library has replaced."""
-    shared = FusedLayers(int8)
     module: Any
     for module in model.modules():
         if "forward" not in vars(module) and (forward := _forward_for(module)):
-            module.forward, module._shardq_fused = MethodType(forward, module), shared
-        elif hasattr(module, "_shardq_fused"):
-            module._shardq_fused = shared
-    return shared
+            module.forward = functools.partial(forward, module)
+        elif "_shardq_fused" not in vars(module):
+            continue
+        module._shardq_fused = Fused(int8)
 
 
 def is_fused(block: nn.Module) -> bool:

@@ -9,7 +9,6 @@ the head because FSDP2 has the head's weight gathered only there.
 from __future__ import annotations
 
 import functools
-import inspect
 import warnings
 from contextlib import ExitStack
 from types import MethodType
@@ -21,9 +20,9 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from shardq._compat.transformers_internals import attention_name
+from shardq._compat import torch_internals
 from shardq.hf import tree
-from shardq.hf.attention import KEEP_MASK, PACKED
+from shardq.hf.calls import by_keyword, drop_default_cache
 from shardq.nn.loss import LogitRule, token_log_probs
 
 _IGNORED = -100
@@ -54,6 +53,12 @@ def _linears_of(head: nn.Module | None) -> list[Any]:
     return layers if plain else []
 
 
+def _has_foreign_hook(layer: nn.Module) -> bool:
+    hooks = (getattr(hook, "func", hook) for hook in torch_internals.forward_hooks_of(layer))
+    ours = ("torch.distributed", "shardq")
+    return not all(getattr(hook, "__module__", "").startswith(ours) for hook in hooks)
+
+
 def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
     """What each position should predict, and the value that stands for nothing."""
     ignored, targets = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
@@ -62,17 +67,21 @@ def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
     return targets, ignored
 
 
-def _scores_padding(kwargs: dict[str, Any]) -> bool:
+def _reads_padding(kwargs: dict[str, Any]) -> bool:
+    """Whether the loss or the other outputs depend on what padded positions compute."""
     mask, (targets, ignored) = kwargs.get("attention_mask"), _targets_of(kwargs)
-    if torch.compiler.is_compiling() or not isinstance(mask, Tensor) or mask.shape != targets.shape:
-        return False
+    if not isinstance(mask, Tensor) or mask.shape != targets.shape:
+        return mask is not None
+    if kwargs.get("output_hidden_states"):
+        return True
     return bool(((targets != ignored) & (mask.to(targets.device) == 0)).any())
 
 
 class _Call:
     """One forward, with the head and the loss function taken over."""
 
-    def __init__(self, kwargs: dict[str, Any], rule: LogitRule) -> None:
+    def __init__(self, kwargs: dict[str, Any], rule: LogitRule, reach: float = _REACH) -> None:
+        self.reach, self.reads_padding = reach, _reads_padding(kwargs)
         self.kwargs, self.labels, self.rule = kwargs, kwargs["labels"], rule
         targets, ignored = _targets_of(kwargs)
         # Found now, since it waits for the GPU, which has nothing queued yet.
@@ -107,7 +116,7 @@ class _Call:
         scored = hidden.index_select(0, sources)
         self.log_probs.append(token_log_probs(scored, weight, bias, targets, self.rule))
         ramp = torch.linspace(-1, 1, layer.out_features, device=hidden.device).view(1, 1, -1)
-        self.made_up = _REACH * ramp**3
+        self.made_up = self.reach * ramp**3
         trained = weight.requires_grad or (bias is not None and bias.requires_grad)
         # FSDP2 gathers a head again for the backward of whatever it returns.
         return self.log_probs[-1] if trained else self.made_up
@@ -133,6 +142,7 @@ class ChunkedLoss:
     def __init__(self, model: Any) -> None:
         self.rule = rule_of(model.config.get_text_config())
         self.serves: bool | None = None  # Known after the first call with labels.
+        self.running: _Call | None = None
         self._warned = False
         self._inner = vars(model).get("forward")
 
@@ -140,12 +150,12 @@ class ChunkedLoss:
         stock = self._inner or MethodType(type(model).forward, model)
         skip_logits = kwargs.pop("skip_logits", None)
         if args:
-            names = list(inspect.signature(type(model).forward).parameters)[1:]
-            kwargs.update(zip(names, args, strict=False))
-        if (labels := kwargs.get("labels")) is None:
+            kwargs = by_keyword(model, args, kwargs)
+        labels = kwargs.get("labels")
+        if labels is not None or model.training:
+            drop_default_cache(model, kwargs)
+        if labels is None:
             return stock(**kwargs)
-        if attention_name(model.config) == PACKED and _scores_padding(kwargs):
-            kwargs[KEEP_MASK] = True
         kept = kwargs.get("logits_to_keep")
         if (
             not (torch.is_grad_enabled() if skip_logits is None else skip_logits)
@@ -163,7 +173,11 @@ class ChunkedLoss:
                 f"labels holds {wrong[0].item()}, but the model has {words} tokens. "
                 f"Use {_targets_of(kwargs)[1]} for positions with no loss."
             )
-        output = call.run(model, stock)
+        self.running = call
+        try:
+            output = call.run(model, stock)
+        finally:
+            self.running = None
         if not call.went_as_planned():
             raise RuntimeError(
                 f"{type(model).__name__} changed the labels or ran its head in a way that the "
@@ -174,8 +188,11 @@ class ChunkedLoss:
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
     def _can_serve(self, model: Any, stock: Any, device: torch.device) -> bool:
-        if not _linears_of(model.get_output_embeddings()):
+        head = model.get_output_embeddings()
+        if not _linears_of(head):
             return self._give_way("its output head is not a plain linear layer")
+        if any(map(_has_foreign_hook, (head, *_linears_of(head)))):
+            return self._give_way("a hook reads its output head's logits")
         if model.loss_function is not ForCausalLMLoss:
             return self._give_way("it has a loss function of its own")
         if self.serves is None:
@@ -193,19 +210,24 @@ class ChunkedLoss:
 
     @torch.no_grad()
     def _probe(self, model: Any, stock: Any, device: torch.device) -> bool:
-        """Whether the model does to the made-up logits just what `rule` says."""
-        tokens = torch.tensor([[1, 2]], device=device)
-        call = _Call({"input_ids": tokens, "labels": tokens, "use_cache": False}, self.rule)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            try:
-                call.run(model, stock)
-            except torch.OutOfMemoryError:
-                raise
-            except (ValueError, RuntimeError, IndexError, TypeError):
-                return False  # It works on the logits itself, and one position does not fit.
-        return call.went_as_planned() and torch.allclose(
-            call.reworked[0].float(), self.rule.apply(call.made_up), rtol=1e-4, atol=1e-6
-        )
+        """Whether the model does to made-up logits just what `rule` says, and scores no more."""
+        tokens, losses = torch.tensor([[1, 2]], device=device), []
+        inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+        for reach in (_REACH, 1.0):
+            call = _Call(inputs, self.rule, reach)
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                try:
+                    losses.append(call.run(model, stock).loss)
+                except torch.OutOfMemoryError:
+                    raise
+                except (ValueError, RuntimeError, IndexError, TypeError):
+                    return False  # It works on the logits itself, and one position does not fit.
+            if not call.went_as_planned() or not torch.allclose(
+                call.reworked[0].float(), self.rule.apply(call.made_up), rtol=1e-4, atol=1e-6
+            ):
+                return False
+        # A term such as a z-loss would differ by far more than rounding can.
+        return torch.allclose(losses[0], losses[1], rtol=1e-2)
 
 
 def use_chunked_loss_(model: Any) -> ChunkedLoss:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import nn
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from shardq._compat import torch_internals
 from shardq.hf import attention, fused, tree
 from shardq.hf.build import block_places
+from shardq.hf.calls import by_keyword, drop_default_cache, is_cache
 from shardq.hf.loss import ChunkedLoss, use_chunked_loss_
-from shardq.hf.projections import FusedLayers
+from shardq.hf.projections import WeightWatch
 from shardq.hf.recipes import recipe_of
 from shardq.kernels.step import has_triton
 from shardq.tensor.nf4 import NF4Tensor
@@ -33,7 +32,6 @@ _COMPILED_WIDTH = 2048
 class Optimized:
     """What `optimize_` made of a model."""
 
-    layers: FusedLayers
     runners: list[BlockRunner]
     loss: ChunkedLoss | None
     blocks_are_fused: bool
@@ -64,8 +62,8 @@ def optimize_(
     """
     base = tree.base_model(model) if isinstance(model, nn.Module) else model
     _check(base, activations, compile, compute)
-    layers = fused.fuse_(base, int8=compute == "int8")
-    layers.watch(base)
+    fused.fuse_(base, int8=compute == "int8")
+    watch = WeightWatch(base) if compute else None
     attention.use_packed_attention_(base)
     has_head = base.get_output_embeddings() is not None and not base.config.is_encoder_decoder
     loss = use_chunked_loss_(base) if has_head and base.can_generate() else None
@@ -81,16 +79,16 @@ def optimize_(
         measured = index == 0 and len(devices) == 1
         own = "recompute" if activations == "auto" and not measured else activations
         describe = recipe_of if measured and compile is not False else None
-        settings = BlockSettings(own, compiles and index == 0, compile is None, _is_cache, describe)
+        settings = BlockSettings(own, compiles and index == 0, compile is None, is_cache, describe)
         inner = [torch_internals.unwrap(block) for block in stack]
         runners.append(BlockRunner(inner, settings, Gathers(model, stack)))
         if not hasattr(owner, "_shardq_stack"):
             owner.register_forward_pre_hook(_before_stack, with_kwargs=True)
-        owner._shardq_stack = runners[-1], layers
+        owner._shardq_stack = runners[-1], watch, loss
     gather_into_shared_memory(model)
     if not hasattr(base, "_shardq_optimized"):
         _say_what_stays(base, bool(stacks))
-    base._shardq_optimized = Optimized(layers, runners, loss, all_fused)
+    base._shardq_optimized = Optimized(runners, loss, all_fused)
     return model
 
 
@@ -157,33 +155,25 @@ def _say_what_stays(base: Any, has_blocks: bool) -> None:
         )
 
 
-def _is_cache(argument: Any) -> bool:
-    return isinstance(argument, Cache)
-
-
 def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    keep_mask = kwargs.pop(attention.KEEP_MASK, False)
-    runner, layers = owner._shardq_stack
+    runner, watch, loss = owner._shardq_stack
     for block in runner.blocks:
         if getattr(block, "gradient_checkpointing", False):  # Trainers turn it on by default.
             block.gradient_checkpointing = False
     if torch.compiler.is_compiling():
         return args, kwargs
-    names = list(_parameters_of(owner.__class__))
-    kwargs, args = dict(zip(names, args, strict=False)) | kwargs, ()
-    if any(map(_is_cache, kwargs.values())):
-        return args, kwargs
-    trains = torch.is_grad_enabled()
-    if "use_cache" in names and (trains or (owner.training and kwargs.get("use_cache") is None)):
-        kwargs["use_cache"] = False
-    if trains or owner.training:
-        runner.gathers.prepare()
-        layers.forget_changed_weights()
-    if kwargs.get("use_cache") is False and not keep_mask and hasattr(owner, "config"):
-        attention.replace_mask(owner.config, kwargs, runner.settings.compile)
-    return args, kwargs
-
-
-@functools.cache
-def _parameters_of(kind: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+    kwargs = by_keyword(owner, args, kwargs)
+    if owner.training:
+        drop_default_cache(owner, kwargs)
+    runner.gathers.prepare()
+    # Weights that stay gathered within a step look new, but cannot have changed.
+    if watch and (owner.training or torch.is_grad_enabled()) and not runner.gathers.held_over_bytes:
+        watch.forget_changed_weights()
+    call, maskless = loss and loss.running, False
+    if kwargs.get("use_cache") is False and not any(map(is_cache, kwargs.values())):
+        reads_padding = call is None or call.reads_padding
+        maskless = hasattr(owner, "config") and attention.replace_mask(
+            owner.config, kwargs, reads_padding, runner.settings.compile
+        )
+    runner.kind_of_pass = call is not None, maskless
+    return (), kwargs

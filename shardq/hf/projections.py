@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,14 +20,12 @@ from shardq.tensor.nf4 import NF4Tensor
 _FEW_TOKENS = 128
 
 
-class FusedLayers:
-    """What the fused layers of one model share."""
+@dataclass
+class Fused:
+    """What a fused layer keeps between calls."""
 
-    def __init__(self, int8: bool) -> None:
-        self.int8 = int8
-        self._peaks: dict[nn.Module, dict[str, WeightPeaks]] = {}
-        self._layers: list[nn.Module] = []
-        self._versions: list[tuple[int, int]] = []
+    int8: bool
+    peaks: dict[str, WeightPeaks] = field(default_factory=dict)  # For each of its products.
 
     def serves(self, module: nn.Module, input: Any) -> bool:
         if torch.compiler.is_compiling() or type(input) is not Tensor:
@@ -40,24 +39,28 @@ class FusedLayers:
     def peaks_for(self, module: nn.Module, key: str) -> WeightPeaks | None:
         """None means 16 bits, as in evaluation. A reference pass in training takes 8 too."""
         if self.int8 and (module.training or torch.is_grad_enabled()):
-            return self._peaks.setdefault(module, {}).setdefault(key, {})
+            return self.peaks.setdefault(key, {})
         return None
 
-    def known_peaks(self, module: nn.Module) -> list[WeightPeaks]:
-        return list(self._peaks.get(module, {}).values())
 
-    def watch(self, model: nn.Module) -> None:
-        self._layers = [module for module in model.modules() if type(module) is nn.Linear]
+class WeightWatch:
+    """Loading a state dict or merging an adapter moves the peaks that INT8 products scale by."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._linears = [module for module in model.modules() if type(module) is nn.Linear]
+        self._fused = [
+            vars(m)["_shardq_fused"] for m in model.modules() if "_shardq_fused" in vars(m)
+        ]
+        self._versions: list[tuple[int, int]] = []
 
     def forget_changed_weights(self) -> None:
-        """Call it before a forward: loading a state dict or merging an adapter moves the peaks."""
-        if self.int8:
-            shards = (torch_internals.local_part(layer.weight) for layer in self._layers)  # type: ignore[arg-type]
-            rows = [shard._rows for shard in shards if type(shard) is NF4Tensor]
-            versions = [(id(each), torch_internals.version_of(each)) for each in rows]
-            if versions != self._versions:
-                self._versions = versions
-                self._peaks.clear()
+        shards = (torch_internals.local_part(layer.weight) for layer in self._linears)
+        rows = [shard._rows for shard in shards if type(shard) is NF4Tensor]
+        versions = [(id(each), torch_internals.version_of(each)) for each in rows]
+        if versions != self._versions:
+            self._versions = versions
+            for fused in self._fused:
+                fused.peaks.clear()
 
 
 def projections_of(layers: Sequence[Any], hooked: bool) -> list[Projection] | None:

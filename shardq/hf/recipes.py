@@ -50,7 +50,7 @@ def recipe_of(block: Any, kwargs: dict[str, Any]) -> Recipe | None:
                 return None
             slots += [(own, name) for own in holders for name in own if own[name] is not None]
     for part in (attention, mlp):
-        known = part._shardq_fused.known_peaks(part)
+        known = part._shardq_fused.peaks.values()
         if part._shardq_fused.int8 and not known:
             return None  # A plain forward measures them.
         for peaks in known:
@@ -68,7 +68,7 @@ def _holders_of(layer: Any, kind: list[Any]) -> list[dict[str, Any]] | None:
         kind.append(layer._shardq_norm)
         return None if has_hooks(layer) else [parameters_of(layer)]
     if type(layer) is not nn.Linear and next(layer.children(), None) is None:
-        return None if parameters_of(layer) else []  # The activation.
+        return None if parameters_of(layer) or has_hooks(layer) else []  # The activation.
     projections = projections_of([layer], hooked=False)
     if projections is None:
         return None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from types import MethodType
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -46,6 +46,10 @@ def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
 
 
+# The block is an argument of the compiled function, so all blocks share its code.
+_compiled = cache(torch_internals.compile_block)
+
+
 def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
     return block._shardq_runner.run(block, *args, **kwargs)
 
@@ -61,26 +65,23 @@ class BlockRunner:
         # Offloading is chosen for the least memory, and graphs hold some.
         replays = settings.activations != "offload" and not settings.compile
         self.graphs = Graphs(settings.describe) if replays and settings.describe else None
-        self._plain, self._recomputed = _plain, _recomputed
-        if settings.compile:
-            # The block is an argument of these functions, so all blocks share their code.
-            self._plain, self._recomputed = (
-                torch_internals.compile_block(function, settings.compile_is_optional)
-                for function in (_plain, _recomputed)
-            )
+        self._warned = False
+        # Passes of one shape may differ in what else needs memory. The caller says how.
+        self.kind_of_pass: Hashable = None
         for index, block in enumerate(blocks):
             if not hasattr(block, "_shardq_runner"):
                 block._shardq_forward = vars(block).get("forward")
-                block.forward = MethodType(_forward, block)
+                block.forward = partial(_forward, block)
             block._shardq_runner, block._shardq_index = self, index
 
     def run(self, block: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not torch.is_grad_enabled()
-            or not (args and isinstance(args[0], Tensor))
-            or any(map(self.settings.is_state, (*args, *kwargs.values())))
-        ):
+        if not torch.is_grad_enabled():
             return _plain(block, *args, **kwargs)
+        if not (args and isinstance(args[0], Tensor)):
+            return self._keep_because("they take their input by keyword", block, args, kwargs)
+        if any(map(self.settings.is_state, (*args, *kwargs.values()))):
+            reason = "they were given a cache; pass use_cache=False unless you need one"
+            return self._keep_because(reason, block, args, kwargs)
         if torch.compiler.is_compiling():  # The caller compiles the model, so nothing is measured.
             return (_plain if self.settings.activations == "keep" else _recomputed)(
                 block, *args, **kwargs
@@ -91,13 +92,27 @@ class BlockRunner:
         if block is self.blocks[0] and self.graphs is not None:
             self.graphs.count_pass(block, hidden)
         if block is self.blocks[0] and self.budget is not None:
-            self.kept = self.budget.begin(hidden, self.graphs.pooled_bytes if self.graphs else 0)
+            self.kept = self.budget.begin(
+                hidden, self.kind_of_pass, self.graphs.pooled_bytes if self.graphs else 0
+            )
         output = self._run(block, hidden, *rest, **kwargs)
         last = output if isinstance(output, Tensor) else output[0]
         if block is self.blocks[-1] and last.requires_grad:
             end = partial(self._end_pass, hidden.shape, hidden.device)
             last.register_hook(lambda _: torch_internals.after_backward(end))
         return output
+
+    def _keep_because(self, reason: str, block: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (
+            self._warned or self.settings.activations == "keep" or torch.compiler.is_compiling()
+        ):
+            self._warned = True
+            warnings.warn(f"shardq keeps the blocks' activations, since {reason}.", stacklevel=1)
+        return _plain(block, *args, **kwargs)
+
+    def _maybe_compiled(self, function: Any) -> Any:
+        compile, optional = self.settings.compile, self.settings.compile_is_optional
+        return _compiled(function, optional) if compile else function
 
     def _end_pass(self, shape: torch.Size, device: torch.device) -> None:
         if self.budget is not None:
@@ -115,10 +130,13 @@ class BlockRunner:
             if output is not None:
                 return output
         if keeps:
-            return self._plain(block, hidden, *args, **kwargs)
+            return self._maybe_compiled(_plain)(block, hidden, *args, **kwargs)
         if self.budget is not None:
-            run, watch = partial(self._plain, block, **kwargs), self.budget.watch_recomputing
+            run, watch = (
+                partial(self._maybe_compiled(_plain), block, **kwargs),
+                self.budget.watch_recomputing,
+            )
             return checkpoint(run, hidden, *args, use_reentrant=False, context_fn=watch)
         offload = self.settings.activations == "offload"
         with self._offloader.saving(hidden) if offload else nullcontext():
-            return self._recomputed(block, hidden, *args, **kwargs)
+            return self._maybe_compiled(_recomputed)(block, hidden, *args, **kwargs)

@@ -8,6 +8,8 @@ saves. Later passes that are no larger spend the memory that is free beyond that
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +56,7 @@ def gauge_for(device: torch.device) -> GpuGauge | None:
 
 @dataclass
 class _Pass:
+    kind: Hashable
     tokens: int
     length: int
     start: int  # Bytes allocated when it began, and the peak until then.
@@ -78,19 +81,21 @@ class _Weighing:
 class Budget:
     def __init__(self, blocks: int, gathers: Gathers) -> None:
         self._blocks, self._gathers = blocks, gathers
-        self._measured: list[_Pass] = []
+        self._measured: defaultdict[Hashable, list[_Pass]] = defaultdict(list)
         self._measuring: _Pass | None = None
         self._gauge: Any = None
-        self._open = False
+        self._open = self._is_later = False
 
-    def begin(self, hidden: Tensor, pooled_bytes: int) -> int:
+    def begin(self, hidden: Tensor, kind: Hashable, pooled_bytes: int) -> int:
         """The number of blocks that keep their activations in this forward. A collective."""
         self._gauge = gauge = gauge_for(hidden.device)
-        if gauge is None or self._open:  # An earlier forward of this pass has had the memory.
+        if gauge is None:
             return 0
-        self._open = True
+        # An earlier forward of this pass has had the memory, or never got a backward.
+        self._is_later, self._open = self._open, True
         tokens, length = hidden.shape[:-1].numel(), hidden.shape[-2]
-        known = [m for m in self._measured if m.tokens >= tokens and m.length >= length]
+        alike = [] if self._is_later else self._measured[kind]
+        known = [m for m in alike if m.tokens >= tokens and m.length >= length]
         kept = held = 0
         if known:
             like = min(known, key=lambda measured: measured.tokens)
@@ -101,8 +106,8 @@ class Budget:
             held = max(int((room - kept * block) / max(self._gathers.unit_bytes, 1)), 0)
         kept, held = self._gathers.agree([kept, held], hidden.device)
         self._gathers.hold(held)
-        if not known:
-            self._measuring = _Pass(tokens, length, gauge.allocated(), gauge.peak())
+        if not (known or self._is_later):
+            self._measuring = _Pass(kind, tokens, length, gauge.allocated(), gauge.peak())
         return kept
 
     @property
@@ -111,7 +116,8 @@ class Budget:
 
     def watch_recomputing(self) -> tuple[Any, Any]:
         """A `context_fn` for `checkpoint`."""
-        measuring = self._measuring
+        # Only the first forward is weighed, so a pass whose backward never came is not recorded.
+        measuring = None if self._is_later else self._measuring
         return nullcontext(), _Weighing(self._gauge, measuring) if measuring else nullcontext()
 
     def end_pass(self) -> None:
@@ -124,7 +130,7 @@ class Budget:
         if peak == ended.earlier_peak:
             # The peak counter is the user's and is never reset, so it gives only an upper bound.
             # So does a smaller pass, grown as attention's scores would.
-            for other in self._measured:
+            for other in self._measured[ended.kind]:
                 growth = max(ended.tokens / other.tokens, 1) * max(ended.length / other.length, 1)
                 ended.working = min(ended.working, int(other.working * growth))
-        self._measured.append(ended)
+        self._measured[ended.kind].append(ended)

@@ -44,7 +44,12 @@ class Gathers:
         self.unit_bytes = 0
 
     def prepare(self) -> None:
-        """Once the blocks are sharded, have each gathered while the one before it runs."""
+        """Drop what a forward with no backward holds, and prefetch once the blocks are sharded."""
+        if self._held:  # An optimizer may have changed the shards since.
+            for unit in self._held:
+                unit.reshard()
+            self._held_over = 0
+            self.release()
         if self._mesh is not None or not isinstance(self._blocks[0], FSDPModule):
             return
         # Neighbouring blocks may be gathered together, as one unit.

@@ -166,8 +166,8 @@ class Graphs:
         self._failed = False
         self.pooled_bytes = 0  # Reserved for the graphs alone, though not allocated.
 
-    def __deepcopy__(self, memo: Any) -> Graphs:
-        return Graphs(self._describe)
+    def __reduce__(self) -> Any:
+        return Graphs, (self._describe,)  # A copy records its own.
 
     def count_pass(self, block: nn.Module, hidden: Tensor) -> None:
         self._passes[hidden.shape] += 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,7 +67,10 @@ class _Parked:
 
 class Offloader:
     def __init__(self) -> None:
-        self._latest: Callable[[], _Parked | None] = lambda: None
+        self._latest: weakref.ref[_Parked] | None = None
+
+    def __reduce__(self) -> Any:
+        return Offloader, ()
 
     def saving(self, hidden: Tensor) -> saved_tensors_hooks:
         """Offload `hidden` if it is saved. Saved weights stay where FSDP2 manages them."""
@@ -77,7 +79,8 @@ class Offloader:
         def pack(tensor: Tensor) -> Any:
             if type(tensor) is not Tensor or tensor.data_ptr() != address:
                 return tensor.detach()
-            if (earlier := self._latest()) is not None:
+            earlier = self._latest() if self._latest else None
+            if earlier is not None:
                 earlier.leave_device()
             parked = _Parked(tensor, earlier)
             self._latest = weakref.ref(parked)

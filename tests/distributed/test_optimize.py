@@ -134,3 +134,17 @@ def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, mo
     saved = 3 * runner.gathers.unit_bytes * LAYERS // 2
     assert kept == LAYERS and recomputing - holding == pytest.approx(saved, rel=0.05)
     assert step(-1e9) == (0, recomputing)
+
+
+def test_a_forward_with_no_backward_leaves_no_stale_weights(folder, world, monkeypatch):
+    readings = iter(range(0, 10**9, 100))
+    gauge = SimpleNamespace(allocated=lambda: next(readings), peak=int, usable=lambda: 1e12)
+    monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
+    model, expected = load(folder, world, tiny.lora(), False, compile=False)
+    trained = [[p for p in m.parameters() if p.requires_grad] for m in (model, expected)]
+    assert_step_alike(model, expected, world)
+    model(**inputs(world.rank, world.device))
+    assert optimized_parts(model).runners[0].kept == LAYERS
+    for parameter in (*trained[0], *trained[1]):  # As an optimizer would.
+        shards.local(parameter).mul_(2)
+    assert_step_alike(model, expected, world)

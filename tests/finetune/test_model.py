@@ -1,5 +1,6 @@
 """The command's model against stock transformers, in a world of one rank."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -20,6 +21,7 @@ from shardq.hf import loss as model_loss
 from shardq.nn import loss
 from shardq.nn.attention import packed_attention
 from shardq.parallel import shards
+from shardq.training import blocks
 from tests.finetune import tiny
 
 KINDS = {
@@ -152,6 +154,7 @@ def test_one_compilation_serves_every_block_and_batch(tmp_path, device, monkeypa
     monkeypatch.setattr(
         torch, "compile", lambda f: real_compile(f, backend=backend, fullgraph=True)
     )
+    monkeypatch.setattr(blocks, "_compiled", functools.cache(blocks._compiled.__wrapped__))
     torch.compiler.reset()
     folder = tiny.make_model(tmp_path, num_hidden_layers=3)
     eager, compiled = (

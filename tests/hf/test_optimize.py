@@ -1,8 +1,10 @@
 """`optimize_` against the same model left as it is."""
 
 import copy
+import functools
 import gc
 import inspect
+import io
 import warnings
 
 import pytest
@@ -14,7 +16,7 @@ import shardq
 from shardq.hf import attention, fused, loss
 from shardq.hf.optimize import optimized_parts
 from shardq.nn import lora
-from shardq.training import budget
+from shardq.training import blocks, budget
 from tests.checks import relative_error
 from tests.hf import tiny
 from tests.hf.pairs import assert_alike, batch, build, pair, run
@@ -159,7 +161,9 @@ def test_before_the_adapter_with_a_trained_tied_head_and_stock_checkpointing(
         base.lm_head.requires_grad_()
         base.gradient_checkpointing_enable()
     assert assert_alike(*models, batch(device, "right"))[0].logits is None
-    assert products.count(3) == 6  # Two blocks: the loss's probe, forward, and one recomputation.
+    assert (
+        products.count(3) == 8
+    )  # Two blocks: the loss's two probes, forward, and one recomputation.
     assert inspect.signature(models[0].get_base_model().forward) == inspect.signature(base.forward)
 
 
@@ -183,7 +187,7 @@ def test_what_trainers_pass_and_read(device):
         ours(ids, labels=ids.where(ids != 26, 126))
 
 
-@pytest.mark.parametrize("cause", ["rule", "head", "function"])
+@pytest.mark.parametrize("cause", ["rule", "head", "function", "hook", "term"])
 def test_a_loss_that_cannot_be_chunked_says_so_once(device, monkeypatch, cause):
     if cause == "rule":  # A cap this high changes small logits by far less than 1%.
         monkeypatch.setattr(loss, "rule_of", lambda _: loss.LogitRule())
@@ -191,21 +195,40 @@ def test_a_loss_that_cannot_be_chunked_says_so_once(device, monkeypatch, cause):
     models = pair(
         device, "gemma2", adapter, final_logit_softcapping=300.0, tie_word_embeddings=False
     )
+    if cause == "term":
+        sizes = {
+            "mamba_n_heads": 4,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 4,
+            "attn_layer_indices": [1],
+        }
+        models = pair(
+            device, "bamba", {"target_modules": ["q_proj"]}, z_loss_coefficient=0.01, **sizes
+        )
+    for model in models if cause == "hook" else ():
+        model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits / 2)
     for model in models if cause == "function" else ():
         model.get_base_model().loss_function = lambda logits, *_, **__: logits.square().mean()
     with pytest.warns(UserWarning, match="with whole logits") as caught:
         for _ in range(2):
             assert assert_alike(*models, batch(device))[0].logits is not None
-    assert len(caught) == 1
+    assert sum("whole logits" in str(warning.message) for warning in caught) == 1
 
 
 def test_hooks_run_and_other_models_and_copies_are_their_own(device):
     ours, stock = pair(device)
     assert not any("forward" in vars(module) for module in stock.modules())
-    twin = copy.deepcopy(ours)
+    twin, file = copy.deepcopy(ours), io.BytesIO()
+    torch.save(ours, file)
+    restored = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_alike(restored, stock, batch(device))
+    copied = {}  # As PEFT does for modules_to_save.
+    copy.deepcopy(ours.get_base_model().model.norm, copied)
+    assert not any(isinstance(part, torch.nn.Linear) for part in copied.values())
     for model in (ours, stock):
         layer = model.get_base_model().model.layers[0].self_attn.k_proj
-        layer.register_forward_hook(lambda _, __, output: 2 * output)
+        for watched in (layer, model.get_base_model().model.layers[1].mlp.act_fn):
+            watched.register_forward_hook(lambda _, __, output: 2 * output)
     assert_alike(ours, stock, batch(device))
     assert_alike(twin, build(device), batch(device))
 
@@ -273,6 +296,11 @@ def test_auto_keeps_what_fits_and_measures_larger_batches_first(device, monkeypa
     products.clear()
     sum(ours(**batch(device)).loss for _ in range(2)).backward()
     assert products.count(3) == 12
+    ours.zero_grad()
+    # Whole logits need other memory, and a pass that got no backward has measured nothing.
+    for _ in range(2):
+        ours(**batch(device), skip_logits=False)
+        assert recomputed(9000) == 4 and optimized_parts(ours).runners[0].kept == 0
 
 
 @pytest.mark.parametrize(
@@ -310,6 +338,7 @@ def test_compiled_blocks_replay_dropout(device, monkeypatch, activations):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(torch, "compile", lambda f: real_compile(f, backend=backend))
+    monkeypatch.setattr(blocks, "_compiled", functools.cache(blocks._compiled.__wrapped__))
     torch.compiler.reset()
     settings = {"activations": activations, "compile": True}
     assert_alike(*pair(device, "llama", {"lora_dropout": 0.1}, settings=settings), batch(device))
@@ -343,3 +372,25 @@ def test_auto_fits_under_any_cap_that_recompute_fits(device):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert kept[0] < kept[1] < kept[2] == 12
+
+
+@pytest.mark.parametrize("name", ["right", "left"])
+def test_padded_positions_are_the_stock_ones_for_a_callers_own_loss(device, name):
+    inputs = {key: value for key, value in batch(device, name).items() if key != "labels"}
+    ours, stock = (model(**inputs).logits for model in pair(device))
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_is_dropped_only_where_nobody_asked_for_it(device):
+    ours, stock = (model.eval() for model in pair(device))
+    packed = batch(device, "packed")
+    with torch.no_grad():
+        expected = stock(**packed).loss
+        torch.testing.assert_close(ours(**packed | {"use_cache": None}).loss, expected)
+    with pytest.warns(UserWarning, match="keeps the blocks' activations, since .* cache"):
+        assert ours(packed["input_ids"], use_cache=True).past_key_values.get_seq_length() == 12
+
+
+def test_replicated_layers(device):
+    models = pair(device, "llama", {"layer_replication": [(0, 2), (1, 2)]})
+    assert_alike(*models, batch(device, "packed"))
