@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> SFTTrainer:
         use_cpu=not torch.cuda.is_available(),
     )
     trainer = SFTTrainer(
-        model=shardq.from_pretrained(options.model, dtype=torch.bfloat16),
+        model=shardq.optimize_(shardq.from_pretrained(options.model, dtype=torch.bfloat16)),
         args=args,
         train_dataset=load_dataset("json", data_files=options.data, split="train"),
         peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),

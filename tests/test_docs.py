@@ -22,7 +22,7 @@ def test_tensor_page():
     assert run_snippets("docs/tensor.md")["y"].shape == (4, 256)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/training.md"])
 def test_pages_that_load_a_model(page, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -14,7 +14,7 @@ from tests.finetune.tiny import metrics
 
 NAMES = {
     "shardq": "NF4Tensor linear_nf4 to_nf4 quantize_ load_checkpoint save_checkpoint NF4Config "
-    "export from_pretrained load_weights_ _rebuild_nf4",
+    "export from_pretrained load_weights_ optimize_ _rebuild_nf4",
     "shardq.hf": "NF4Config export from_pretrained load_weights_",
     "shardq.checkpoint": "CheckpointError is_complete load_checkpoint save_checkpoint",
     "shardq.tensor": "NF4Tensor linear_nf4 to_nf4",
@@ -33,7 +33,9 @@ ARGUMENTS = {
     "NF4Config": "block_size scaler_block_size * double_quant search skip_modules",
     "export": "model path format *",
     "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
-    "fsdp_options attn_implementation",
+    "fsdp_options attn_implementation replicate_adapter revision token cache_dir subfolder "
+    "local_files_only",
+    "optimize_": "model * activations compile compute",
     "load_weights_": "model source * device seed",
 }
 LAYOUT = "columns block_size group double_quant"
@@ -46,7 +48,8 @@ FLAGS = (
     "model out export save-every resume data eval-data eval-size seq-len no-pack chat-template "
     "cache-dir dry-run epochs steps batch-size lr warmup weight-decay max-grad-norm lora-rank "
     "lora-alpha lora-targets seed micro-batch-size dtype compile activations cpu-offload "
-    "shard-size attention plan eval-every sample-tokens tensorboard"
+    "shard-size attention plan eval-every sample-tokens tensorboard "
+    "no-compile compute columns"
 )
 STORED_RUN = Path(__file__).parent / "fixtures" / "run-v1"
 
