@@ -310,7 +310,7 @@ def test_out_of_memory_names_flags_and_leaves_the_folder_free(flags, tmp_path, m
     interfere(monkeypatch, 1, run_out)
     assert main([*flags, "--out", str(tmp_path)]) == 1
     message = capsys.readouterr().err
-    assert "--micro-batch-size 3" in message and "--activations offload" in message
+    assert "These flags should fit" in message and "--micro-batch-size 3" in message
     assert main([*flags, "--out", str(tmp_path), "--steps", "1", "--seq-len", "50"]) == 0
 
 
