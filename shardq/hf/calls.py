@@ -1,9 +1,10 @@
-"""Reading and adjusting the arguments of a call to a transformers model."""
+"""Taking over the calls to a transformers module, and adjusting their arguments."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+from types import MethodType
 from typing import Any
 
 from transformers import Cache
@@ -30,3 +31,17 @@ def drop_default_cache(model: Any, kwargs: dict[str, Any]) -> None:
         and not any(map(is_cache, kwargs.values()))
     ):
         kwargs["use_cache"] = False
+
+
+def has_stock_forward(module: Any) -> bool:
+    own = vars(module).get("forward")
+    return own is None or getattr(own, "__func__", None) is type(module).forward
+
+
+def replace_forward(module: Any, function: Any) -> None:
+    """As a method: the compiler would take a `partial` for new code in every block.
+
+    A method is pickled by its name, so an unpickled module has its stock `forward` again.
+    """
+    function.__name__ = "forward"
+    module.forward = MethodType(function, module)

@@ -25,6 +25,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from shardq._compat import torch_internals
 from shardq._compat.transformers_internals import attention_name
+from shardq.hf.calls import has_stock_forward, replace_forward
 from shardq.hf.projections import Fused, projections_of
 from shardq.kernels.step import reference
 from shardq.nn.gate import Activation, gated
@@ -255,8 +256,8 @@ def fuse_(model: nn.Module, int8: bool = False) -> None:
     """Fuse the layers that we know, but none whose `forward` another library has replaced."""
     module: Any
     for module in model.modules():
-        if "forward" not in vars(module) and (forward := _forward_for(module)):
-            module.forward = functools.partial(forward, module)
+        if has_stock_forward(module) and (forward := _forward_for(module)):
+            replace_forward(module, forward)
         elif "_shardq_fused" not in vars(module):
             continue
         module._shardq_fused = Fused(int8)

@@ -22,7 +22,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardq._compat import torch_internals
 from shardq.hf import tree
-from shardq.hf.calls import by_keyword, drop_default_cache
+from shardq.hf.calls import by_keyword, drop_default_cache, has_stock_forward, replace_forward
 from shardq.nn.loss import LogitRule, token_log_probs
 
 _IGNORED = -100
@@ -231,7 +231,7 @@ class ChunkedLoss:
 
 
 def use_chunked_loss_(model: Any) -> ChunkedLoss:
-    if not hasattr(model, "_shardq_loss"):
+    if has_stock_forward(model) or not hasattr(model, "_shardq_loss"):
         model._shardq_loss = ChunkedLoss(model)
 
         # Trainers and `generate` read the signature. PEFT may call it directly, around any hook.
@@ -239,5 +239,5 @@ def use_chunked_loss_(model: Any) -> ChunkedLoss:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return self._shardq_loss.forward(self, *args, **kwargs)
 
-        model.forward = MethodType(forward, model)
+        replace_forward(model, forward)
     return model._shardq_loss

@@ -60,13 +60,12 @@ def assert_step_alike(model, expected, world, passes=1):
         assert output.logits is None
         output.loss.backward()
         for rank in range(world.size):
-            share = expected(**inputs(rank, world.device, micro), num_items_in_batch=10).loss
-            (share / world.size).backward()
+            expected(**inputs(rank, world.device, micro), num_items_in_batch=10).loss.backward()
     ours, theirs = (
         torch.cat([shards.whole(p.grad).flatten() for p in m.parameters() if p.requires_grad])
         for m in (model, expected)
     )
-    assert relative_error(ours, theirs) < 1e-4
+    assert relative_error(ours, theirs / world.size) < 1e-4
     for each in (model, expected):
         each.zero_grad()
     if world.size > 1:

@@ -222,6 +222,7 @@ def test_hooks_run_and_other_models_and_copies_are_their_own(device):
     torch.save(ours, file)
     restored = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert_alike(restored, stock, batch(device))
+    assert assert_alike(shardq.optimize_(restored), stock, batch(device))[0].logits is None
     copied = {}  # As PEFT does for modules_to_save.
     copy.deepcopy(ours.get_base_model().model.norm, copied)
     assert not any(isinstance(part, torch.nn.Linear) for part in copied.values())
