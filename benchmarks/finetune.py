@@ -35,7 +35,6 @@ CASES = {
     "70b": Case("llama-2-70b", 2, Load(1, 2048, "offload")),
     "8b": Case("llama-3-8b", 8, Load(4, 2048, "recompute")),
     "8b-kept": Case("llama-3-8b", 8, Load(1, 2048, "keep")),
-    "8b-int8": Case("llama-3-8b", 1, Load(4, 2048, "recompute", "int8")),
     "qwen3-4b": Case("qwen3-4b", 1, Load(1, 4096, "keep")),
     "qwen2.5-14b": Case("qwen2.5-14b", 4, Load(3, 1024, "recompute")),
     "mistral-24b": Case("mistral-24b", 2, Load(1, 8192, "offload")),

@@ -79,7 +79,14 @@ def optimize_(
         measured = index == 0 and len(devices) == 1
         own = "recompute" if activations == "auto" and not measured else activations
         describe = recipe_of if measured and compile is not False else None
-        settings = BlockSettings(own, compiles and index == 0, compile is None, is_cache, describe)
+        settings = BlockSettings(
+            activations=own,
+            compile=compiles and index == 0,
+            compile_is_optional=compile is None,
+            has_dropout=any(map(_drops, stack[0].modules())),
+            is_state=is_cache,
+            describe=describe,
+        )
         inner = [torch_internals.unwrap(block) for block in stack]
         runners.append(BlockRunner(inner, settings, Gathers(model, stack)))
         if not hasattr(owner, "_shardq_stack"):
@@ -138,6 +145,14 @@ def _compiles(base: Any, wanted: bool | None, compute: str | None, all_fused: bo
     has_experts = any(type(module).__name__.endswith("Experts") for module in base.modules())
     wide = getattr(base.config.get_text_config(), "hidden_size", 0) >= _COMPILED_WIDTH
     return wanted or (gpu and wide and not has_experts)
+
+
+def _drops(module: nn.Module) -> bool:
+    """Attention layers hold their rate as a number."""
+    rates = (value for name, value in vars(module).items() if "drop" in name)
+    return (isinstance(module, nn.Dropout) and module.p > 0) or any(
+        type(r) is float and r > 0 for r in rates
+    )
 
 
 def _say_what_stays(base: Any, has_blocks: bool) -> None:

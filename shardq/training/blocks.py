@@ -28,6 +28,8 @@ class BlockSettings:
     compile: bool = False
     # Whether a block that fails to compile runs as it is, with torch's warning.
     compile_is_optional: bool = False
+    # A checkpoint inside compiled code would draw other masks on a GPU than the stock model does.
+    has_dropout: bool = False
     # Whether an argument is state that a block updates, such as a cache. It cannot run twice then.
     is_state: Callable[[Any], bool] = lambda argument: False
     # With this, blocks that it can describe are replayed from CUDA graphs where that pays.
@@ -131,12 +133,11 @@ class BlockRunner:
                 return output
         if keeps:
             return self._maybe_compiled(_plain)(block, hidden, *args, **kwargs)
-        if self.budget is not None:
-            run, watch = (
-                partial(self._maybe_compiled(_plain), block, **kwargs),
-                self.budget.watch_recomputing,
-            )
-            return checkpoint(run, hidden, *args, use_reentrant=False, context_fn=watch)
         offload = self.settings.activations == "offload"
         with self._offloader.saving(hidden) if offload else nullcontext():
-            return self._maybe_compiled(_recomputed)(block, hidden, *args, **kwargs)
+            if self.budget is None and not self.settings.has_dropout:
+                # Compiled with the block, the checkpoint skips what backward does not need.
+                return self._maybe_compiled(_recomputed)(block, hidden, *args, **kwargs)
+            run = partial(self._maybe_compiled(_plain), block, **kwargs)
+            watch = {"context_fn": self.budget.watch_recomputing} if self.budget else {}
+            return checkpoint(run, hidden, *args, use_reentrant=False, **watch)

@@ -41,7 +41,15 @@ def test_plan_reads_only_the_config(tmp_path, capsys):
 
 
 # Peak allocated GiB from `python -m benchmarks.finetune` on an H100 with torch 2.11.
-MEASURED = {"405b": 34.68, "70b": 20.81, "8b": 5.284, "8b-kept": 11.68}
+MEASURED = {
+    "405b": 34.68,
+    "70b": 20.81,
+    "8b": 5.284,
+    "8b-kept": 11.68,
+    "qwen3-4b": 19.51,
+    "qwen2.5-14b": 7.521,
+    "mistral-24b": 11.7,
+}
 
 
 @pytest.mark.parametrize("name", MEASURED)

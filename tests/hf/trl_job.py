@@ -258,8 +258,6 @@ def outcome_file(path, case, ranks, rank):
 def main(path, *cases):
     if ON_CPU:  # Trainer otherwise resumes several ranks onto "cpu:0", which torch.load refuses.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    # On torch 2.11, cuDNN's masked attention is now and then wrong for these tiny, odd lengths.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.set_verbosity_error()
     disable_progress_bars()
     gc.freeze()  # Checkpointing collects garbage, which is slow over all that was imported.
