@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from shardq.data import answers, control, windows
+from shardq.data import answers, control, windows, words
 from shardq.data.records import UNUSED, Chat
 from shardq.data.remarks import Notes, note
 from shardq.data.template import Template
@@ -30,7 +30,6 @@ PLAIN_TEMPLATE = (
 )
 
 Encoded = tuple[np.ndarray, np.ndarray]  # Token ids, and whether each is a target.
-_Extent = Callable[[int], tuple[int, int]]  # Where in the text a token starts and ends.
 
 
 class Rendered(NamedTuple):
@@ -90,7 +89,7 @@ class Encoder:
             note(notes, "of text with control tokens, kept as tokens", *sorted(found))
         body: list[Any]
         if len(text) <= windows.WINDOW:
-            body = [self._backend.encode(text).ids]
+            body = [self._tokenize(self._backend, text)[0]]
         else:
             body = [ids for ids, _ in windows.tokenize(self._backend, text)]
         parts = [self._before_text, *body, self._after_text]
@@ -131,7 +130,7 @@ class Encoder:
         return np.array(ids, np.int32), targets
 
     def _with_end_token(
-        self, ids: list[int], targets: np.ndarray, end: int, text: str, extent: _Extent
+        self, ids: list[int], targets: np.ndarray, end: int, text: str, extent: words.Extent
     ) -> Encoded:
         """Make sure that the model stops after the last answer, which ends at `end`."""
         if ids[end - 1] not in (self._end_tokens or self._added):
@@ -150,15 +149,14 @@ class Encoder:
         if self._added.get(token, "").strip():
             self.stop_tokens.add(token)
 
-    def _split(self, text: str, limit: int) -> tuple[list[int], _Extent, bool]:
+    def _split(self, text: str, limit: int) -> tuple[list[int], words.Extent, bool]:
         """The tokens, their places, and whether they are all that `text` has."""
         guarded = control.GUARD in text
         backend = self._guarded_backend if guarded else self._backend
         extent: Any
         whole = True
         if len(text) <= windows.WINDOW:
-            encoding = backend.encode(text)
-            ids, extent = encoding.ids, encoding.token_to_chars
+            ids, extent = self._tokenize(backend, text)
         else:
             ids, places = [], []
             for more_ids, more_places in windows.tokenize(backend, text):
@@ -177,6 +175,12 @@ class Encoder:
                 )
         return ids, extent, whole
 
+    def _tokenize(self, backend: Tokenizer, text: str) -> tuple[list[int], words.Extent]:
+        if self._words and (found := self._words.tokenize(text)):  # Never a text with guards.
+            return found[0].tolist(), found[1]
+        encoding: Any = backend.encode(text)
+        return encoding.ids, encoding.token_to_chars
+
     def _find_style(
         self, with_tools: bool, with_calls: bool, settings: str
     ) -> tuple[Template, Turns, control.Guard]:
@@ -193,6 +197,10 @@ class Encoder:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+    @cached_property
+    def _words(self) -> words.Words | None:
+        return words.for_tokenizer(self._backend)
 
     @cached_property
     def _guarded_backend(self) -> Tokenizer:
