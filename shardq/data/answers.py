@@ -89,6 +89,8 @@ def locate(chat: Chat, template: Template, turns: Turns, notes: Notes) -> tuple[
     text = template.render(chat.messages, chat.tools)
     slots, places = _place_marks(chat, template, text)
     _note_losses(chat, text, slots, places, notes)
+    if _loses_arguments(chat, template, text):
+        note(notes, "with parts that the chat template leaves out", "tool arguments")
     stretches = _stretches(chat, text, slots, places)
     if not any(stretch.message.learned for stretch in stretches):
         number = next(n for n, message in enumerate(chat.messages, 1) if message.learned)
@@ -154,6 +156,18 @@ def _note_losses(
             role = chat.messages[slot.message].role
             name = f"{role} text" if slot.part == "text" else slot.part
             note(notes, "with parts that the chat template leaves out", name)
+
+
+def _loses_arguments(chat: Chat, template: Template, text: str) -> bool:
+    """Whether arguments that are not an object were printed as if there were none."""
+    if all(isinstance(call.arguments, dict) for m in chat.messages for call in m.calls):
+        return False
+
+    def emptied(call: Call) -> Call:
+        return call if isinstance(call.arguments, dict) else replace(call, arguments={})
+
+    messages = [replace(m, calls=[*map(emptied, m.calls)]) for m in chat.messages]
+    return template.render(messages, chat.tools) == text
 
 
 def _letters(text: str) -> int:

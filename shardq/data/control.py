@@ -51,7 +51,7 @@ class Guard:
 
     def protect(self, chat: Chat, notes: Notes) -> Chat:
         messages = [self._message(message, notes) for message in chat.messages]
-        return replace(chat, messages=messages, tools=self._value(chat.tools, notes))
+        return Chat(messages, self._value(chat.tools, notes), self._value(chat.settings, notes))
 
     def _message(self, message: Message, notes: Notes) -> Message:
         content = self._text(message.content, notes, message.role == "assistant")

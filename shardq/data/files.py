@@ -66,6 +66,10 @@ def too_large(place: str) -> ValueError:
     )
 
 
+def too_deep(place: str) -> ValueError:
+    return ValueError(f"{place}: the record is nested more than {_MAX_DEPTH} deep; flatten it")
+
+
 def bounded_lines(name: str, stream: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARS:
@@ -89,4 +93,4 @@ def measure(record: Any, place: str) -> int:
             raise too_large(place)
         if not (level := inner):
             return length
-    raise ValueError(f"{place}: the record is nested more than {_MAX_DEPTH} deep; flatten it")
+    raise too_deep(place)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from shardq.data import files
@@ -15,24 +15,39 @@ from shardq.data.values import field_name
 
 _OPERATOR = 0  # json-stream's type for brackets, colons and commas.
 
+_AsObject = Callable[[list[tuple[str, Any]]], dict[str, Any]]
+
 
 def read(name: str, stream: IO[str], columns: Columns, remarks: Remarks) -> Records:
     previous, same_line = 0, 0
-    for line, value in _values(name, stream):
+    repeated: list[str] = []
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        # Without the braces between two messages, the second silently takes the first one's place.
+        if len(found := dict(pairs)) < len(pairs):
+            repeated.extend(key for key, item in pairs if item is not found[key])
+        return found
+
+    for line, value in _values(name, stream, as_object):
+        if repeated:
+            phrase = "with a key given twice, of which the last counts"
+            remarks.add("record", phrase, f"{name}, line {line}", repeated)
+            repeated.clear()
         for record in _unwrap(value, columns, remarks, f"{name}, line {line}"):
             previous, same_line = line, same_line + 1 if line == previous else 1
             counted = same_line > 1 or record is not value
             yield f"{name}, line {line}{f', record {same_line}' if counted else ''}", record
 
 
-def _values(name: str, stream: IO[str]) -> Iterator[tuple[int, Any]]:
+def _values(name: str, stream: IO[str], as_object: _AsObject) -> Iterator[tuple[int, Any]]:
     """Each value with its line. People save JSON Lines and whole documents under either suffix."""
+    decode = json.JSONDecoder(object_pairs_hook=as_object).decode
     for number, line in enumerate(iter(lambda: stream.readline(files.MAX_RECORD_CHARS), ""), 1):
         if text := line.strip("\ufeff \t\n"):
             try:
-                value = json.loads(text.removesuffix(","))
+                value = decode(text.removesuffix(","))
             except (ValueError, RecursionError):
-                yield from _streamed(name, _Lines(line, stream, number))
+                yield from _streamed(name, _Lines(line, stream, number), as_object)
                 return
             yield number, value
 
@@ -54,22 +69,29 @@ class _Lines(io.TextIOBase):
         return (text.lstrip("\ufeff") or " ") if starts_line else text
 
 
-def _streamed(name: str, lines: _Lines) -> Iterator[tuple[int, Any]]:
+def _streamed(name: str, lines: _Lines, as_object: _AsObject) -> Iterator[tuple[int, Any]]:
     import json_stream
-    from json_stream.base import StreamingJSONList
+    from json_stream.base import StreamingJSONList, StreamingJSONObject
     from json_stream.select_tokenizer import default_tokenizer
 
     def without_commas(source: _Lines) -> Iterator[tuple[int, Any]]:
         # The parser needs none, and would refuse the one that an editor leaves after a last item.
         return (token for token in default_tokenizer(source) if token != (_OPERATOR, ","))
 
+    def whole(value: Any) -> Any:
+        if isinstance(value, StreamingJSONObject):
+            return as_object([(key, whole(item)) for key, item in value.items()])
+        return [*map(whole, value)] if isinstance(value, StreamingJSONList) else value
+
     start = None  # The line of the record that is being read.
     try:
         for document in json_stream.load_many(lines, tokenizer=without_commas):
             for value in document if isinstance(document, StreamingJSONList) else [document]:
                 start = lines.number
-                yield start, json_stream.to_standard_types(value)
+                yield start, whole(value)
                 start = None
+    except RecursionError:
+        raise files.too_deep(f"{name}, line {start}") from None
     except (ValueError, OSError) as error:
         place, reason = f"{name}, line {start or lines.number}", str(error).partition("\n")[0]
         remedy = "is the file cut short?" if "end of file" in reason else "correct or remove it"

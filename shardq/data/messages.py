@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardq.data.remarks import Notes, note
+from shardq.data.remarks import UNUSED, Notes, note
 from shardq.data.values import as_fields, as_list, as_text, decoded, field_name, is_blank
 
 ROLES = {
@@ -17,6 +17,7 @@ ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_FIELDS = ("weight", "loss", "train")
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 _LIKE_CONTENT = frozenset(("text", "message", "parts", "body"))
 _SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MEDIA = frozenset(
@@ -68,23 +69,23 @@ def _parse(fields: dict[str, Any], what: str, notes: Notes) -> list[Message]:
         raise ValueError(f"{what} has the role {speaker!r}; use system, user, assistant or tool")
     refuse_media(fields, what)
     content = fields.pop("content" if "content" in fields else "value", None)
-    message = Message(role, _content(content, role, what), others=fields)
+    message = Message(role, _content(content, role, what, notes), others=fields)
     results = []
     if role == "assistant":
         results = as_list(fields.pop("tool_responses", None), f"tool_responses of {what}")
         _read_answer(message, field_name(speaker) == "function_call", what, notes)
     if content is None and (names := sorted(_LIKE_CONTENT.intersection(fields))):
         raise ValueError(f"{what} has no content; if {names[0]!r} holds its text, rename that")
-    return _with_results(message, results, what) if results else [message]
+    return _with_results(message, results, what, notes) if results else [message]
 
 
-def _content(value: Any, role: str, what: str) -> str:
+def _content(value: Any, role: str, what: str, notes: Notes) -> str:
     if isinstance(value, str):
         return as_text(value, f"the content of {what}")
     if role == "tool" and isinstance(value, dict | list) and not _are_parts(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     elif isinstance(value, list):
-        return "".join(_part(part, f"a part of {what}") for part in value)
+        return "".join(_part(part, f"a part of {what}", notes) for part in value)
     return as_text(value, f"the content of {what}")
 
 
@@ -97,7 +98,7 @@ def _are_parts(value: Any) -> bool:
     )
 
 
-def _part(part: Any, what: str) -> str:
+def _part(part: Any, what: str, notes: Notes) -> str:
     if isinstance(part, str) and not isinstance(decoded(part), dict):
         return as_text(part, what)
     fields = as_fields(part, what)
@@ -108,6 +109,8 @@ def _part(part: Any, what: str) -> str:
             f"{what} is not text but {kind!r:.40}; images, audio and video cannot be trained on, "
             "reasoning belongs in reasoning_content and calls in tool_calls"
         )
+    if unused := [n for n, v in fields.items() if n not in ("type", "text") and not is_blank(v)]:
+        note(notes, UNUSED, *(f"{name} in a part of a message" for name in unused))
     return as_text(fields["text"], what)
 
 
@@ -152,21 +155,23 @@ def _call(value: Any, what: str, notes: Notes) -> Call:
     name = as_text(fields.pop("name", None), f"the name in {what}")
     if is_blank(name):
         raise ValueError(f"{what} has no name; write it as {{'name': ..., 'arguments': ...}}")
-    arguments = fields.pop("arguments" if "arguments" in fields else "parameters", None)
+    arguments = next((fields.pop(key) for key in _ARGUMENT_FIELDS if key in fields), None)
     arguments = {} if is_blank(arguments) else decoded(arguments)
     if not isinstance(arguments, dict):
         note(notes, "with tool arguments that are not a JSON object, passed on as they are")
     return Call(name, arguments, fields)
 
 
-def _with_results(message: Message, results: list[Any], what: str) -> list[Message]:
+def _with_results(message: Message, results: list[Any], what: str, notes: Notes) -> list[Message]:
     """Gemma's own format keeps a call, its results and the answer in one message."""
     replies = []
     for result in results:
         fields = as_fields(result, f"a tool response of {what}")
-        content = _content(fields.pop("response", None), "tool", what)
+        content = _content(fields.pop("response", None), "tool", what, notes)
         replies.append(Message("tool", content, others=fields))
+    if not message.calls:
+        return [*replies, message] if message.reasoning or message.content.strip() else replies
     if not is_blank(message.content):
         replies.append(Message("assistant", message.content, message.learned))
     message.content = ""
-    return [message, *replies] if message.calls else replies
+    return [message, *replies]

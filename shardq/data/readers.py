@@ -33,8 +33,11 @@ def _records(part: Part, columns: Columns, remarks: Remarks) -> Records:
         with part.text() as stream:
             if part.kind == ".txt":
                 for number, line in enumerate(files.bounded_lines(part.name, stream), 1):
-                    if line.strip():
-                        yield f"{part.name}, line {number}", {"text": line.strip()}
+                    if text := line.strip():
+                        place = f"{part.name}, line {number}"
+                        if text != line.removesuffix("\n"):
+                            remarks.add("line", "with spaces around the text, trimmed", place)
+                        yield place, {"text": text}
             elif part.kind in (".csv", ".tsv"):
                 yield from tables.read(part.name, stream, part.kind == ".tsv", columns, remarks)
             else:

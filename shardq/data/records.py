@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardq.data.messages import Message, parse_messages, refuse_media
-from shardq.data.remarks import Notes, note
+from shardq.data.remarks import UNUSED, Notes, note
 from shardq.data.values import (
     as_fields,
     as_list,
@@ -35,7 +35,6 @@ FIELDS = (
 )
 EXPECTED = "text, messages, conversations, prompt and completion, or instruction and output"
 COLUMNS_HINT = "name your own with --columns, as in --columns prompt=NAME completion=NAME"
-UNUSED = "with fields that are not used"
 
 Columns = Mapping[str, str]  # The user's own name for each of some of FIELDS.
 
@@ -75,7 +74,7 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
         record = without_nulls(record)
     fields = as_fields(record, "the record")
     # A table that mixes shapes leaves the other shapes' cells empty.
-    filled = {name: value for name, value in fields.items() if value != ""}
+    filled = {name: value for name, value in fields.items() if value not in ("", [])}
     shape = find_shape(filled, columns) or _best_filled(names, filled, columns)
     if shape is None:
         found = ", ".join(names)[:200] or "no fields"

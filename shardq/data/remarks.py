@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+UNUSED = "with fields that are not used"
 _MOST_NAMES = 8
 
 # What happened to one record: phrases that follow "3 records", each with the names that it is

@@ -44,8 +44,9 @@ def read(name: str, stream: IO[str], tabs: bool, columns: Columns, remarks: Rema
     body.known_quoted = '"' in top[index]
     for place, cells in body:
         names = [field_name(cell[:100]) for cell in cells]
-        # Joined files repeat their header.
-        if any(map(str.strip, cells)) and names[: len(header)] != header:
+        if names[: len(header)] == header:  # As in files that were joined.
+            remarks.add("line", "like the table's header, skipped", place)
+        elif any(map(str.strip, cells)):
             if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
                 raise ValueError(
                     f"{place}: {len(cells)} cells under a header of {len(header)}; "

@@ -89,6 +89,10 @@ class Template:
     def mentions(self, variable: str) -> bool:
         return variable in self.source
 
+    def looks_up(self, field: str) -> bool:
+        """Whether the template looks up a field of this name in anything."""
+        return bool(re.search(rf"""[.'"]{re.escape(field)}\b""", self.source))
+
     def reads(self, role: str, name: str) -> bool:
         """Whether the field `name` of a message with this `role` changes what is printed."""
         if name not in self.source:

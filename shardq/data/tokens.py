@@ -14,8 +14,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from shardq.data import answers, control, windows, words
-from shardq.data.records import UNUSED, Chat
-from shardq.data.remarks import Notes, note
+from shardq.data.records import Chat
+from shardq.data.remarks import UNUSED, Notes, note
 from shardq.data.template import Template
 from shardq.data.turns import Turns
 from shardq.data.values import as_text, is_blank
@@ -103,11 +103,12 @@ class Encoder:
         return ids, np.ones(len(ids), bool)
 
     def render(self, chat: Chat, notes: Notes) -> Rendered:
-        settings = json.dumps(chat.settings, sort_keys=True, default=str) if chat.settings else "{}"
-        with_calls = any(message.calls for message in chat.messages)
-        template, turns, guard = self._style(bool(chat.tools), with_calls, settings)
+        template, turns, guard = self._style_of(chat)
         _note_unused(chat, template, notes)
-        text, spans = answers.locate(guard.protect(chat, notes), template, turns, notes)
+        guarded = guard.protect(chat, notes)
+        if guarded.settings != chat.settings:
+            template, turns, _ = self._style_of(guarded)
+        text, spans = answers.locate(guarded, template, turns, notes)
         return Rendered(as_text(text, "the chat"), spans)
 
     def chat(self, rendered: Rendered, limit: int) -> Encoded:
@@ -181,6 +182,11 @@ class Encoder:
         encoding: Any = backend.encode(text)
         return encoding.ids, encoding.token_to_chars
 
+    def _style_of(self, chat: Chat) -> tuple[Template, Turns, control.Guard]:
+        settings = json.dumps(chat.settings, sort_keys=True, default=str) if chat.settings else "{}"
+        with_calls = any(message.calls for message in chat.messages)
+        return self._style(bool(chat.tools), with_calls, settings)
+
     def _find_style(
         self, with_tools: bool, with_calls: bool, settings: str
     ) -> tuple[Template, Turns, control.Guard]:
@@ -219,3 +225,6 @@ def _note_unused(chat: Chat, template: Template, notes: Notes) -> None:
             ties = message.role == "tool" and name in ("name", "tool_call_id")
             if not (ties or is_blank(value) or template.reads(message.role, name)):
                 note(notes, UNUSED, f"{name} in a message")
+        for name, value in (item for call in message.calls for item in call.others.items()):
+            if not (name in ("id", "type", "index") or is_blank(value) or template.looks_up(name)):
+                note(notes, UNUSED, f"{name} in a tool call")

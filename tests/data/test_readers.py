@@ -442,3 +442,26 @@ IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
 def test_images_are_refused(record):
     with pytest.raises(ValueError, match="images, audio and video cannot be trained on"):
         parse(record)
+
+
+JOINED = '{"role": "user", "content": "Lost", "role": "assistant", "content": "A"}'
+TWICE = "1 record with a key given twice, of which the last counts: role, content"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "remark"),
+    [
+        ("a.jsonl", f'{{"text": "a"}}\n{{"messages": [{JOINED}]}}\n{{"text": "b"}}', TWICE),
+        ("a.json", f'[\n{{"messages": [\n{JOINED}]}},\n{{"text": "b"}}]', TWICE),
+        ("a.csv", "text\nText\nb\n", "1 line like the table's header, skipped"),
+        ("a.txt", "a\r\n    return b\r\n \r\n", "1 line with spaces around the text, trimmed"),
+    ],
+)
+def test_what_reading_drops_is_counted(tmp_path, name, content, remark):
+    load(tmp_path / name, content, remarks := Remarks())
+    assert remarks.lines() == [f"{remark} (first: {tmp_path / name}, line 2)"]
+
+
+def test_an_empty_list_is_an_absent_field():
+    assert parse({"messages": [], "prompt": "Q", "completion": "A", "input": []}) == chat("Q", "A")
+    assert parse({"messages": []}) is None

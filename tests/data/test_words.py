@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as steps
+from transformers import Qwen2Tokenizer
 
 from shardq.data import words
 from shardq.data.tokens import load_tokenizer
@@ -36,6 +37,7 @@ KINDS = {
     "plain": byte_level(),
     "digits": steps.Sequence([steps.Digits(individual_digits=True), byte_level()]),
     "pattern": split_by(BY_CASE),
+    "qwen": Qwen2Tokenizer().backend_tokenizer.pre_tokenizer,
     "pattern with gaps": split_by(r"\p{L}+"),
 }
 
