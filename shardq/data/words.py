@@ -28,7 +28,7 @@ _BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+
 _PORTABLE = re.compile(
     r"(\\[sSrn]|\\p\{[LMN][a-z]?\}|\(\?(i?:|!)|\{\d,\d\}(?![+?])|\[\^?(?![^]]*\[)|[a-z'/ |?*+)\]])+"
 )
-_DIGIT = regex.compile(r"(\p{N})")
+_DIGITS = regex.compile(r"(\p{N}+)")
 # A vocabulary spells the bytes that print as nothing with the characters from 256 on.
 _UNPRINTED = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 _SPELLING = "".join(chr(256 + _UNPRINTED.index(b) if b in _UNPRINTED else b) for b in range(256))
@@ -115,7 +115,8 @@ class Words:
         for index, part in enumerate(self._added.split(text)):
             if index % 2:
                 words.append(part)
-            else:
-                for piece in _DIGIT.split(part) if self._digits_apart else (part,):
-                    words += self._word.findall(piece)
+                continue
+            for number, piece in enumerate(_DIGITS.split(part) if self._digits_apart else [part]):
+                # Unless told not to, `regex` lets go of the interpreter's lock for every match.
+                words += piece if number % 2 else self._word.findall(piece, concurrent=False)
         return words
