@@ -139,5 +139,5 @@ class BlockRunner:
                 # Compiled with the block, the checkpoint skips what backward does not need.
                 return self._maybe_compiled(_recomputed)(block, hidden, *args, **kwargs)
             run = partial(self._maybe_compiled(_plain), block, **kwargs)
-            watch = {"context_fn": self.budget.watch_recomputing} if self.budget else {}
+            watch: Any = {"context_fn": self.budget.watch_recomputing} if self.budget else {}
             return checkpoint(run, hidden, *args, use_reentrant=False, **watch)
