@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardq import _world
 
 RANK = int(os.environ.get("RANK", "0"))
+WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
 
 
 @dataclass
@@ -47,6 +48,15 @@ def shared_path(world):
     _world.gather(None)
     if world.rank == 0:
         shutil.rmtree(path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # Two and three ranks cover even and uneven shards. What a fourth adds is the 2 x 2 mesh.
+    if int(os.environ.get("WORLD_SIZE", "1")) > 3:
+        for item in items:
+            if item.path.name in WHOLE_MODEL_FILES and "hsdp" not in item.name:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionstart(session):
