@@ -24,7 +24,7 @@ class Varied(Command):
         for _ in range(steps):
             longest = random.integers(load.length // 8, load.length + 1)
             lengths = random.integers(2, longest + 1, load.sequences * self.ranks)
-            stepper.train([self.samples([n]) for n in lengths], 1e-5)
+            stepper.train([self.samples([n]) for n in lengths], 1e-5, 1)
         peaks = memory.peaks(self.device)
         return peaks | {"ratio": ratio(peaks.get("reserved_gib"), peaks.get("allocated_gib"))}
 

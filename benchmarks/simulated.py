@@ -70,7 +70,7 @@ class Command(Contender):
         stepper = self.stepper(load)
         step = [self.samples(own) for own in load.sample_lengths() for _ in range(self.ranks)]
         # The fake group's all-reduce adds nothing, which leaves this rank's share of the loss.
-        return lambda: stepper.train(step, 1e-5)[0] * self.ranks
+        return lambda: stepper.train(step, 1e-5, 1)["loss"] * self.ranks
 
 
 class Optimized(Loop):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from shardq.finetune.model import Model
 from shardq.finetune.options import Options
 
 _FP16_LOSS_SCALE = 4096.0
+_LARGEST_LOSS_SCALE = 65536.0
+# The scale doubles after this many steps with no overflow. Trying costs one repeated step at most.
+_CALM_STEPS = 100
 _FINAL_RATE = 0.1
 # Lengths are rounded up to this, so that few shapes share CUDA graphs and cuDNN's plans.
 _LENGTH_STEP = 256
@@ -44,23 +47,42 @@ class Stepper:
         self._reduces = True
         self.scaled = options.dtype == "fp16"
         self.loss_scale = _FP16_LOSS_SCALE if self.scaled else 1.0
+        self._calm_steps = 0
 
-    def train(self, sequences: Sequence[PackedSequence], rate: float) -> tuple[float, float]:
-        """Learn from `sequences`, alike on all ranks. Returns the mean loss and gradient norm."""
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the weights and the optimizer. Alike on all ranks."""
+        scale = self.loss_scale if self.scaled else None
+        return {"loss_scale": scale, "calm_steps": self._calm_steps}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self.scaled and state["loss_scale"] is not None:
+            self.loss_scale = state["loss_scale"]
+            self._calm_steps = state.get("calm_steps", 0)  # Earlier releases did not count them.
+
+    def train(
+        self, sequences: Sequence[PackedSequence], rate: float, step: int
+    ) -> dict[str, float]:
+        """Learn from `sequences`, alike on all ranks, and return what there is to log."""
         loss, norm = self._gradients(sequences)
         # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
-            self.loss_scale /= 2
+            self.loss_scale, self._calm_steps = self.loss_scale / 2, 0
             loss, norm = self._gradients(sequences)
         if self._options.max_grad_norm:
             clip_grads_with_norm_(self._parameters, self._options.max_grad_norm, norm)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.item(), norm.item()
+        logged = {"loss": loss.item(), "grad_norm": norm.item()}
+        if self.scaled:
+            logged["loss_scale"] = self.loss_scale
+            self._calm_steps = (self._calm_steps + 1) % _CALM_STEPS
+            if not self._calm_steps:
+                self.loss_scale = min(2 * self.loss_scale, _LARGEST_LOSS_SCALE)
+        return logged
 
     @torch.no_grad()
-    def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> float:
+    def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> dict[str, float]:
         total, targets = torch.zeros((), dtype=torch.float64, device=self.model.device), 0
         size = self._options.micro_batch_size
         for first in range(0, len(held_out), size * _world.size()):
@@ -72,7 +94,7 @@ class Stepper:
                 self.poll()
                 total += self.model.loss(batch.to(self.model.device))
         dist.all_reduce(total)
-        return total.item() / targets
+        return {"loss": total.item() / targets}
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AutoConfig
 
 from shardq import _world, from_pretrained
 from shardq.data.batches import collate, count_targets
+from shardq.finetune import step
 from shardq.finetune.arrangement import build_options
 from shardq.finetune.model import Model
 from shardq.finetune.options import fit_hardware, parse
@@ -199,8 +200,8 @@ def test_step_is_clipped_adamw_on_the_token_mean(llama, device, micro):
     total, summed = one_by_one(model, SEQUENCES)
     mean = summed / count_targets(SEQUENCES)
     stepper = Stepper(model, options)
-    assert stepper.train(SEQUENCES, 1e-3) == pytest.approx(
-        (total / count_targets(SEQUENCES), mean.norm().item()), 1e-4
+    assert stepper.train(SEQUENCES, 1e-3, 1) == pytest.approx(
+        {"loss": total / count_targets(SEQUENCES), "grad_norm": mean.norm().item()}, 1e-4
     )
     moments = [
         shards.local(state["exp_avg"]).flatten() for state in stepper.optimizer.state.values()
@@ -211,11 +212,24 @@ def test_step_is_clipped_adamw_on_the_token_mean(llama, device, micro):
 
 
 def test_fp16_overflow_repeats_the_step(llama, device):
-    expected = Stepper(*load(llama, device)).train(SEQUENCES, 1e-3)
+    expected = Stepper(*load(llama, device)).train(SEQUENCES, 1e-3, 1)
     stepper = Stepper(*load(llama, device, "--dtype", "fp16"))
     stepper.loss_scale = 2.0**26
-    assert stepper.train(SEQUENCES, 1e-3) == pytest.approx(expected, rel=0.03)
-    assert 1 < stepper.loss_scale < 2**26
+    logged = stepper.train(SEQUENCES, 1e-3, 1)
+    assert 1 < logged.pop("loss_scale") == stepper.loss_scale < 2**26
+    assert logged == pytest.approx(expected, rel=0.03)
+
+
+def test_fp16_loss_scale_rises_again_across_a_resume(llama, device, monkeypatch):
+    monkeypatch.setattr(step, "_CALM_STEPS", 2)
+    loaded, scales = load(llama, device, "--dtype", "fp16"), []
+    state = {"step": 7, "loss_scale": 8.0}  # As the last release stored it.
+    for number in range(5):
+        stepper = Stepper(*loaded)
+        stepper.restore(state)
+        scales.append(stepper.train(make_sequences([9]), 0.0, number)["loss_scale"])
+        state = stepper.state()
+    assert scales == [8, 8, 16, 16, 32]
 
 
 def test_schedule():
