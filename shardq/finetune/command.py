@@ -21,9 +21,10 @@ from shardq.checkpoint import CheckpointError
 from shardq.data.tokens import load_tokenizer
 from shardq.finetune import ending, loop, plan, report, stopping
 from shardq.finetune.data import Data, prepare, released_fingerprint
+from shardq.finetune.flags import EXPORTS
 from shardq.finetune.folder import RunFolder
 from shardq.finetune.model import load_model
-from shardq.finetune.options import EXPORTS, Options, fit_hardware, fit_model
+from shardq.finetune.options import Options, fit_hardware, fit_model
 from shardq.finetune.remedies import naming_remedies
 from shardq.finetune.report import say
 from shardq.finetune.step import Stepper

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from shardq import _world
 from shardq.checkpoint import CheckpointError, is_complete, load_checkpoint, save_checkpoint
-from shardq.finetune.options import EXPORTS, Options
+from shardq.finetune.flags import EXPORTS
+from shardq.finetune.options import Options
 from shardq.finetune.step import Stepper
 from shardq.hf.writer import STAGING_PREFIX
 
