@@ -18,9 +18,15 @@ from shardq.tensor.nf4 import NF4Tensor
 
 
 def arrange(
-    model: Any, blocks: list[nn.Module], options: dict[str, Any], replicate_adapter: bool
+    model: Any,
+    blocks: list[nn.Module],
+    options: dict[str, Any],
+    replicate_adapter: bool,
+    expert_parallel: int = 1,
 ) -> None:
     """Shard `model` with `fully_shard`'s `options`, if they hold a mesh and there is need."""
+    if expert_parallel != 1:
+        raise NotImplementedError("expert_parallel must be 1.")
     base = tree.base_model(model)
     dtype = base.config.dtype
     compute = fsdp.param_dtype(options) or dtype
