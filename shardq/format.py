@@ -1,10 +1,12 @@
-"""The NF4 table and the byte layout of a packed row. docs/format.md is the specification."""
+"""The 4-bit tables and the byte layout of a packed row. docs/format.md is the specification."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+# NF4 weights are stored as version 1. What its reader would misread is stored as version 2.
 FORMAT_VERSION = 1
+LATEST_VERSION = 2
 
 # From "QLoRA: Efficient Finetuning of Quantized LLMs" (Dettmers et al., 2023), appendix E.
 NF4_VALUES = (
@@ -27,6 +29,14 @@ NF4_VALUES = (
 )
 ZERO_CODE = NF4_VALUES.index(0.0)
 
+# Each is ordered so that ZERO_CODE is zero: padding then needs no table.
+TABLES: dict[str, tuple[float, ...]] = {
+    "nf4": NF4_VALUES,
+    # E2M1, the values of MXFP4 and NVFP4.
+    "fp4": (-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, -0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0),
+    "int4": (*map(float, range(-7, 8)), -8.0),
+}
+
 # Codes are stored in runs of this many columns, in the order that tensor cores read them.
 RUN = 32
 BLOCK_SIZES = tuple(2**n for n in range(4, 13))
@@ -47,6 +57,7 @@ class RowFormat:
     double_quant: bool = True
     # Does not change the layout. It travels along so that later writes quantize the same way.
     search: bool = True
+    table: str = "nf4"
 
     def __post_init__(self) -> None:
         if type(self.block_size) is not int or self.block_size not in BLOCK_SIZES:
@@ -61,6 +72,17 @@ class RowFormat:
         for name, flag in (("double_quant", self.double_quant), ("search", self.search)):
             if type(flag) is not bool:
                 raise ValueError(f"{name} is {flag!r}; use True or False.")
+        if self.table not in TABLES:
+            raise ValueError(f"table is {self.table!r}; use one of {', '.join(TABLES)}.")
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        """What each code stands for, before its block's scale."""
+        return TABLES[self.table]
+
+    @property
+    def version(self) -> int:
+        return FORMAT_VERSION if self.table == "nf4" else LATEST_VERSION
 
     @property
     def blocks(self) -> int:
@@ -94,6 +116,6 @@ class RowFormat:
         """Whether the same bytes mean the same values in both formats."""
         return self is other or self._layout() == other._layout()
 
-    def _layout(self) -> tuple[int, int, int | None]:
+    def _layout(self) -> tuple[int, int, int | None, str]:
         group = min(self.scaler_block_size, self.blocks) if self.double_quant else None
-        return self.columns, self.block_size, group
+        return self.columns, self.block_size, group, self.table

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardq._compat.torch_internals import operators_are_watched
-from shardq.format import RowFormat
+from shardq.format import TABLES, RowFormat
 from shardq.kernels import Product, reference
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -55,7 +55,8 @@ def _kernels(device: torch.device) -> ModuleType:
         and torch.cuda.get_device_capability(device) >= (7, 5)
         and (kernels := _triton_kernels())
     ):
-        kernels.device_tables(device)
+        for table in TABLES:
+            kernels.device_tables(device, table)
         return kernels
     return reference
 
@@ -86,8 +87,18 @@ def prepare(packed: Tensor) -> None:
 
 
 # A format's fields as a tuple, which unlike the format hashes without running Python code.
-layout_of = operator.attrgetter("columns", "block_size", "scaler_block_size", "double_quant")
-_format_of = functools.cache(RowFormat)
+Layout = tuple[int, int, int, bool, str]
+layout_of = operator.attrgetter(
+    "columns", "block_size", "scaler_block_size", "double_quant", "table"
+)
+
+
+@functools.cache
+def format_of(
+    columns: int, block_size: int, group: int, double_quant: bool, table: str, search: bool = True
+) -> RowFormat:
+    """The inverse of `layout_of`."""
+    return RowFormat(columns, block_size, group, double_quant, search, table)
 
 
 def _check_width(matrix: Tensor, width: int) -> None:
@@ -98,7 +109,7 @@ def _check_width(matrix: Tensor, width: int) -> None:
 def quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
     """Pack a (rows, columns) matrix."""
     if type(dense) not in PLAIN_TYPES or operators_are_watched():
-        return quantize_op(dense, *layout_of(fmt), fmt.search)
+        return quantize_op(dense, *layout_of(fmt)[:4], fmt.search, fmt.table)
     return _quantize(dense, fmt)
 
 
@@ -106,7 +117,9 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
     _check_width(dense, fmt.columns)
     if dense.is_meta or dense.numel() == 0:
         return dense.new_empty(len(dense), fmt.row_bytes, dtype=torch.uint8)
-    packed = _kernels(dense.device).quantize(dense, fmt)
+    # Weights with another table come from files already packed, so only NF4 has a fast encoder.
+    kernels = _kernels(dense.device) if fmt.table == "nf4" else reference
+    packed = kernels.quantize(dense, fmt)
     if packed is None:
         cause = "NaN" if dense.isnan().any() else "Inf"
         raise ValueError(
@@ -119,7 +132,7 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
 def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     """Decode packed rows to a (rows, columns) matrix."""
     if type(packed) is not Tensor or operators_are_watched():
-        return dequantize_op(packed, *layout_of(fmt), dtype)
+        return dequantize_op(packed, *layout_of(fmt)[:4], dtype, fmt.table)
     return _dequantize(packed, fmt, dtype)
 
 
@@ -135,7 +148,7 @@ def _dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def product_for(
     input_shape: torch.Size,
-    layout: tuple[int, int, int, bool],
+    layout: Layout,
     rows: int,
     has_bias: bool,
     transposed: bool,
@@ -146,7 +159,7 @@ def product_for(
 
     Every call looks this up, so the arguments are ones that hash without running Python code.
     """
-    kernels, fmt = _kernels(device), _format_of(*layout)
+    kernels, fmt = _kernels(device), format_of(*layout)
     decode = functools.partial(_dequantize, fmt=fmt, dtype=dtype)
     if kernels is not reference and dtype in DTYPES and rows and fmt.columns:
         decode = kernels.decoder(fmt, rows, dtype, device)
@@ -179,7 +192,7 @@ def linear(
     """
     layout = layout_of(fmt)
     if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or operators_are_watched():
-        return linear_op(input, packed, bias, *layout, transposed)
+        return linear_op(input, packed, bias, *layout[:4], transposed, fmt.table)
     rows, has_bias = packed.shape[0], bias is not None
     product = product_for(
         input.shape, layout, rows, has_bias, transposed, input.dtype, input.device
@@ -189,14 +202,26 @@ def linear(
 
 @torch.library.custom_op("shardq::quantize", mutates_args=())
 def quantize_op(
-    dense: Tensor, columns: int, block_size: int, group: int, double_quant: bool, search: bool
+    dense: Tensor,
+    columns: int,
+    block_size: int,
+    group: int,
+    double_quant: bool,
+    search: bool,
+    table: str = "nf4",
 ) -> Tensor:
-    return _quantize(dense, _format_of(columns, block_size, group, double_quant, search))
+    return _quantize(dense, format_of(columns, block_size, group, double_quant, table, search))
 
 
 @quantize_op.register_fake
 def _(
-    dense: Tensor, columns: int, block_size: int, group: int, double_quant: bool, search: bool
+    dense: Tensor,
+    columns: int,
+    block_size: int,
+    group: int,
+    double_quant: bool,
+    search: bool,
+    table: str = "nf4",
 ) -> Tensor:
     fmt = RowFormat(columns, block_size, group, double_quant, search)
     return dense.new_empty(dense.shape[0], fmt.row_bytes, dtype=torch.uint8)
@@ -210,8 +235,9 @@ def dequantize_op(
     group: int,
     double_quant: bool,
     dtype: torch.dtype,
+    table: str = "nf4",
 ) -> Tensor:
-    return _dequantize(packed, _format_of(columns, block_size, group, double_quant), dtype)
+    return _dequantize(packed, format_of(columns, block_size, group, double_quant, table), dtype)
 
 
 @dequantize_op.register_fake
@@ -222,6 +248,7 @@ def _(
     group: int,
     double_quant: bool,
     dtype: torch.dtype,
+    table: str = "nf4",
 ) -> Tensor:
     return packed.new_empty(packed.shape[0], columns, dtype=dtype)
 
@@ -237,9 +264,10 @@ def linear_op(
     group: int,
     double_quant: bool,
     transposed: bool,
+    table: str = "nf4",
 ) -> Tensor:
-    layout = columns, block_size, group, double_quant
-    _check_width(packed, _format_of(*layout).row_bytes)
+    layout = columns, block_size, group, double_quant, table
+    _check_width(packed, format_of(*layout).row_bytes)
     product = product_for(
         input.shape, layout, len(packed), bias is not None, transposed, input.dtype, input.device
     )
@@ -257,5 +285,6 @@ def _(
     group: int,
     double_quant: bool,
     transposed: bool,
+    table: str = "nf4",
 ) -> Tensor:
     return input.new_empty(*input.shape[:-1], columns if transposed else packed.shape[0])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardq.format import NF4_VALUES, RUN, ZERO_CODE, RowFormat, ceil_div
+from shardq.format import RUN, TABLES, ZERO_CODE, RowFormat, ceil_div
 from shardq.kernels import tables
 
 # Weights handled at a time. On a CPU this keeps the temporaries in cache.
@@ -42,12 +42,16 @@ def _pad_to(matrix: Tensor, multiple: int, value: int = 0) -> Tensor:
 
 
 @functools.cache
-def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    values = torch.tensor(NF4_VALUES, dtype=torch.float32, device=device)
-    # One 8-byte lookup decodes both codes of a byte.
+def _pairs(device: torch.device, table: str) -> Tensor:
+    """One 8-byte lookup decodes both codes of a byte."""
+    values = torch.tensor(TABLES[table], dtype=torch.float32, device=device)
     pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
+    return pairs.view(torch.int64).flatten()
+
+
+@functools.cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     return (
-        pairs.view(torch.int64).flatten(),
         torch.tensor(tables.THRESHOLDS, dtype=torch.int32, device=device),
         torch.tensor(tables.ERRORS, dtype=torch.int32, device=device),
     )
@@ -146,7 +150,7 @@ def _round_to_index(scaled: Tensor, first: int) -> Tensor:
 
 def _search(blocks: Tensor, centre: Tensor, largest: int) -> Tensor:
     """The neighbour of `centre`, of either sign, with the least squared error."""
-    errors = _tables(blocks.device)[2]
+    errors = _tables(blocks.device)[1]
     width = min(blocks.shape[1], tables.ERRORS_PER_SUM)
     best, least = centre, torch.full_like(centre, tables.INFINITY).view(torch.float32)
     for offset in tables.NEIGHBOURS:
@@ -162,17 +166,44 @@ def _search(blocks: Tensor, centre: Tensor, largest: int) -> Tensor:
     return best
 
 
+def _fit_table(blocks: Tensor, fmt: RowFormat, largest: int) -> tuple[Tensor, Tensor]:
+    """Codes and scales for a table other than NF4.
+
+    The peak is tried on each of the table's larger values, which is where the tools that write
+    these formats put it. So writing a weight's own values back keeps them.
+    """
+    values, codes_in_order = blocks.new_tensor(fmt.values).sort(stable=True)
+    edges = (values[1:] + values[:-1]) / 2
+    peak = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+    best_codes = torch.full_like(blocks, ZERO_CODE, dtype=torch.uint8)
+    best_scales, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
+    for value in (v for v in fmt.values if abs(v) >= 3):
+        bits = (peak / value).abs().view(torch.int32)
+        bits = (bits + tables.STEP // 2) & -tables.STEP if fmt.double_quant else bits
+        # Eight times the scale has to be finite too.
+        bits = bits.clamp(tables.SMALLEST_SCALE, largest - (3 << 23))
+        scales = bits.view(torch.float32).copysign(peak * value)
+        nearest = torch.bucketize(blocks / scales, edges)
+        error = ((values[nearest] * scales - blocks) / peak).square().sum(1, keepdim=True)
+        better = error < least  # Never for a block of zeros, whose error is NaN.
+        best_codes = torch.where(better, codes_in_order[nearest].byte(), best_codes)
+        best_scales, least = torch.where(better, scales, best_scales), error.minimum(least)
+    return best_codes, best_scales
+
+
 def _quantize_blocks(blocks: Tensor, fmt: RowFormat, largest: int) -> tuple[Tensor, Tensor] | None:
     peak = (blocks.view(torch.int32) & 0x7FFFFFFF).amax(1, keepdim=True)
     if peak.max() >= tables.INFINITY:
         return None
+    if fmt.table != "nf4":
+        return _fit_table(blocks, fmt, largest)
     bits = (peak + tables.STEP // 2) & -tables.STEP if fmt.double_quant else peak
     bits = bits.clamp(tables.SMALLEST_SCALE, largest)
     if fmt.search:
         bits = _search(blocks, bits, largest)
     scaled = blocks * _reciprocal(bits)
     cell = _round_to_index(scaled / tables.CELL, -tables.REACH // tables.CELL)
-    threshold = _lookup(_tables(blocks.device)[1], cell)
+    threshold = _lookup(_tables(blocks.device)[0], cell)
     codes = threshold.to(torch.uint8).bitwise_and_(15).add_(scaled > threshold.view(torch.float32))
     return codes, bits.masked_fill(peak == 0, 0).view(torch.float32)
 
@@ -199,7 +230,7 @@ def quantize(dense: Tensor, fmt: RowFormat) -> Tensor | None:
 def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     """Decode a packed matrix with at least one weight."""
     dense = packed.new_empty(len(packed), fmt.columns, dtype=dtype)
-    pairs = _tables(packed.device)[0]
+    pairs = _pairs(packed.device, fmt.table)
     # Scales are few, so they are decoded for many chunks at once.
     step = ceil_div(_DEFAULT_CHUNK, fmt.columns)
     for some_packed, some_dense in zip(packed.split(step), dense.split(step), strict=True):

@@ -115,9 +115,7 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
         widths = [t.row_format.columns for t in packed if t.row_format.columns]
         if (
             along is None
-            and all(
-                (t.block_size, t.double_quant) == (fmt.block_size, fmt.double_quant) for t in packed
-            )
+            and len({(t.block_size, t.double_quant, t._format.table) for t in packed}) == 1
             and all(width % fmt.block_size == 0 for width in widths[:-1])
         ):
             return _join_columns(packed, sum(widths), dtype)

@@ -109,7 +109,7 @@ def _fits(input: Tensor, weight: NF4Tensor, bias: Tensor | None, transposed: boo
 def _plan_for(
     shape: torch.Size,
     stored: torch.Size,
-    layout: tuple[int, int, int, bool],
+    layout: ops.Layout,
     form: Form,
     bias: torch.Size | None,
     dtype: torch.dtype,
@@ -118,7 +118,8 @@ def _plan_for(
     transposed = form == "transposed"
     if form == "flat" or not _shapes_fit(shape, stored, layout[0], bias, transposed):
         return None
-    return _Plan(shape, RowFormat(*layout), stored[0], bias is not None, transposed, dtype, device)
+    fmt = ops.format_of(*layout)
+    return _Plan(shape, fmt, stored[0], bias is not None, transposed, dtype, device)
 
 
 def _same_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

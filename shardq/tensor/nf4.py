@@ -140,9 +140,10 @@ class NF4Tensor(Tensor):
         return 0
 
     def __repr__(self) -> str:  # type: ignore[override]
+        table = "" if self._format.table == "nf4" else f", table='{self._format.table}'"
         return (
             f"NF4Tensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
-            f"block_size={self.block_size}, double_quant={self.double_quant})"
+            f"block_size={self.block_size}, double_quant={self.double_quant}{table})"
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:

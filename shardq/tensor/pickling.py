@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq.format import FORMAT_VERSION, RowFormat
+from shardq.format import FORMAT_VERSION, LATEST_VERSION, TABLES, RowFormat
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, from_packed, handles
 
 
 def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor:
     """Stored files call this by its name, `shardq._rebuild_nf4`: never rename it."""
-    if version != FORMAT_VERSION:
+    table = "nf4" if version == FORMAT_VERSION else fields.get("table")
+    if version not in (FORMAT_VERSION, LATEST_VERSION) or table not in TABLES:
         raise ValueError(
-            f"This NF4 weight has format version {version!r}, but this shardq reads version "
-            f"{FORMAT_VERSION}. Upgrade shardq."
+            f"This packed weight has format version {version!r} and the table {table!r}, but this "
+            f"shardq reads versions up to {LATEST_VERSION} and {', '.join(TABLES)}. Upgrade shardq."
         )
     shape = fields["shape"]
     fmt = RowFormat(
@@ -25,6 +26,7 @@ def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor
         fields["scaler_block_size"],
         fields["double_quant"],
         fields["search"],
+        table,
     )
     tensor: Tensor = from_packed(packed, shape, fields["dtype"], fmt)
     if fields["form"] != "plain":
@@ -52,4 +54,6 @@ def _reduce(func: Any, tensor: NF4Tensor, protocol: int) -> tuple[Any, ...]:
         "form": tensor._form,
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
-    return _rebuild_nf4, (FORMAT_VERSION, packed, fields)
+    if fmt.version > FORMAT_VERSION:
+        fields["table"] = fmt.table
+    return _rebuild_nf4, (fmt.version, packed, fields)

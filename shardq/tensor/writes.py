@@ -36,6 +36,13 @@ def _warn_merge() -> None:
     )
 
 
+def _described(weight: NF4Tensor) -> str:
+    return (
+        f"an {weight._format.table.upper()} weight with block_size={weight.block_size}, "
+        f"double_quant={weight.double_quant}"
+    )
+
+
 def store_rows(target: NF4Tensor, rows: Tensor, non_blocking: bool = False) -> None:
     """Write rows that are in `target.row_format`."""
     # Linear saves the rows for backward, and autograd does not see this write.
@@ -62,7 +69,7 @@ def _exact_rows(source: NF4Tensor, fmt: RowFormat) -> Tensor | None:
     rows, old = own_rows(source), source.row_format
     if old.same_layout(fmt):
         return rows
-    if (old.columns, old.block_size) != (fmt.columns, fmt.block_size):
+    if (old.columns, old.block_size, old.table) != (fmt.columns, fmt.block_size, fmt.table):
         return None
     stored = fold(rows)
     packed = stored.new_empty(len(stored), fmt.row_bytes)
@@ -104,10 +111,8 @@ def _copy(func: Any, target: Tensor, source: Tensor | float, non_blocking: bool 
             store_rows(target, rows, non_blocking)
             return target
         warnings.warn(
-            f"Copying an NF4 weight with block_size={source.block_size}, double_quant="
-            f"{source.double_quant} into one with block_size={target.block_size}, double_quant="
-            f"{target.double_quant} requantizes it, which adds error. Give both the same options "
-            "and orientation to copy exactly.",
+            f"Copying {_described(source)} into {_described(target)} requantizes it, which adds "
+            "error. Give both the same options and orientation to copy exactly.",
             stacklevel=1,
         )
         source = decode(source, torch.float32)

@@ -3,7 +3,7 @@
 Weights stay in pairs, one pair to a 32-bit word, from the lookup to the tensor core.
 
 [Note: lookup by byte shuffle] `prmt(a, b, selector)` picks any four of the eight bytes in `a` and
-`b`, so one instruction makes four lookups in a table of eight bytes. The NF4 table has sixteen
+`b`, so one instruction makes four lookups in a table of eight bytes. A 4-bit table has sixteen
 values of two bytes. It is kept as four such tables, in the eight words called `planes`:
 
     planes 0, 1: low bytes of values 0-7      planes 4, 5: high bytes of values 0-7

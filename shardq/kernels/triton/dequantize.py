@@ -79,7 +79,7 @@ def decoder(
     # A row has at most two weights a byte; the margin covers the last program's spare pieces.
     kernel = kernel_for(fmt, dtype, device, rows * fmt.row_bytes > 2**29)
     grid = (ceil_div(rows * kernel.constants["SCALES_AT"], _PIECES), 1, 1)
-    values = device_tables(device).values
+    values = device_tables(device, fmt.table).values
     if as_transpose:
         new_dense = allocator((fmt.columns, rows), dtype, device, strides=(1, fmt.columns))
     else:

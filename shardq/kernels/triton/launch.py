@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from shardq._compat import torch_internals
-from shardq.format import NF4_VALUES, RowFormat
+from shardq.format import TABLES, RowFormat
 from shardq.kernels import tables
 from shardq.kernels.triton.startup import wait_for_warm_up
 
@@ -27,23 +27,25 @@ Launch = Callable[[Grid, tuple[Tensor, ...], int], None]
 
 class Tables(NamedTuple):
     values: Tensor
-    thresholds: Tensor
+    thresholds: Tensor  # This and `errors` are NF4's, for the encoder.
     errors: Tensor
     byte_planes: dict[torch.dtype, Tensor]
 
 
 @functools.cache
-def device_tables(device: torch.device) -> Tables:
+def device_tables(device: torch.device, table: str) -> Tables:
+    """Kernels read the 16 values from these, so one compiled kernel serves every table."""
+
     def byte_planes(dtype: torch.dtype) -> Tensor:
         # Words 0-7: the low bytes of the 16 values, then their high bytes. Words 8-15 repeat
         # them. Words 16-19: `prmt` selectors that sign-extend each byte of a word.
-        values = torch.tensor(NF4_VALUES, dtype=torch.float32, device="cpu").to(dtype)
+        values = torch.tensor(TABLES[table], dtype=torch.float32, device="cpu").to(dtype)
         planes = values.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32)
         selectors = planes.new_tensor([0x8880, 0x9991, 0xAAA2, 0xBBB3])
         return torch.cat([planes, planes, selectors]).to(device)
 
     return Tables(
-        torch.tensor(NF4_VALUES, dtype=torch.float32, device=device),
+        torch.tensor(TABLES[table], dtype=torch.float32, device=device),
         torch.tensor(tables.THRESHOLDS, dtype=torch.int32, device=device),
         torch.tensor(tables.ERRORS, dtype=torch.int32, device=device),
         {dtype: byte_planes(dtype) for dtype in (torch.float16, torch.bfloat16)},

@@ -39,7 +39,7 @@ class Matmul:
         device: torch.device,
     ) -> None:
         self.tile, self.rows, self.dtype, self.device = tile, rows, dtype, device
-        self.table = device_tables(device).byte_planes[dtype]
+        self.table = device_tables(device, fmt.table).byte_planes[dtype]
         constants = layout_constants(fmt) | {
             "ROWS": rows,
             "BIAS": bias and tile.splits == 1,

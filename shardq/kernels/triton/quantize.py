@@ -201,7 +201,7 @@ def quantize(dense: Tensor, fmt: RowFormat) -> Tensor | None:
     packed = torch.empty((rows, fmt.row_bytes), dtype=torch.uint8, device=device)
     scales = torch.empty(slots, dtype=torch.int32, device=device)
     not_finite = torch.empty(1, dtype=torch.int32, device=device)
-    lookup = device_tables(device)
+    lookup = device_tables(device, fmt.table)
     choose.launch(
         (ceil_div(slots, choose.constants["TILE"]), 1, 1),
         (aligned(dense), lookup.thresholds, lookup.errors, packed, scales, not_finite),

@@ -135,7 +135,7 @@ def weight_plan(
     constants |= {"TRANSPOSED": transposed, "STRIDE": stride, "HEIGHT": height, "WIDTH": width}
     down, across = ceil_div(rows, height), ceil_div(fmt.columns, width)
     grid = (down, across, 1) if transposed else (across, down, 1)
-    lookups = (device_tables(device).values, hadamard(dtype, device))
+    lookups = (device_tables(device, fmt.table).values, hadamard(dtype, device))
     return Kernel(weight_kernel, device, constants, num_warps=warps), grid, lookups
 
 

@@ -64,7 +64,7 @@ def plan(fmt: RowFormat, rows: int, rank: int, device: torch.device, *dtypes: An
     constants = {"LAYOUT": layout, "ROWS": rows, "RANK": rank, "HEIGHT": height, "WIDTH": width}
     kernel = Kernel(merge_kernel, device, constants, num_warps=warps)
     grid = (ceil_div(fmt.columns, width), ceil_div(rows, height), 1)
-    return kernel, grid, device_tables(device).values
+    return kernel, grid, device_tables(device, fmt.table).values
 
 
 def decode_merged(

@@ -1,0 +1,109 @@
+"""Weights whose table is not NF4, through every route that decodes one."""
+
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardq import to_nf4
+from shardq.format import TABLES, ZERO_CODE, RowFormat
+from shardq.kernels import reference
+from shardq.kernels.step import reference as step_reference
+from tests.checks import relative_error
+from tests.tables import FORMATS, random_weight
+
+each_format = pytest.mark.parametrize("kind", FORMATS)
+
+
+def test_padding_is_zero_in_every_table():
+    assert all(len(values) == 16 and values[ZERO_CODE] == 0 for values in TABLES.values())
+    with pytest.raises(ValueError, match="table is 'fp8'; use one of nf4, fp4, int4"):
+        RowFormat(64, table="fp8")
+
+
+@each_format
+def test_values_products_and_gradients(kind):
+    weight, dense = random_weight(kind, 7, 200)
+    assert torch.equal(weight.dequantize(), dense)
+    x = torch.randn(3, 200, requires_grad=True)
+    for linear in (F.linear, torch.compile(F.linear, backend="aot_eager", fullgraph=True)):
+        output = linear(x, weight)
+        torch.testing.assert_close(output, x @ dense.T)
+        torch.testing.assert_close(torch.autograd.grad(output.sum(), x)[0][0], dense.sum(0))
+    assert torch.equal(F.embedding(torch.tensor([5, 0]), weight), dense[[5, 0]])
+    assert torch.equal(weight[:, 128:].clone().dequantize(), dense[:, 128:])
+    assert torch.equal(F.pad(weight, (0, 9, 0, 1)).dequantize(), F.pad(dense, (0, 9, 0, 1)))
+
+
+@each_format
+def test_tables_never_mix(kind):
+    weight, dense = random_weight(kind, 4, 128)
+    nf4 = to_nf4(dense, weight.block_size, double_quant=weight.double_quant)
+    for dim in (0, 1):
+        assert torch.equal(torch.cat([weight, nf4], dim), torch.cat([dense, nf4.float()], dim))
+    again = to_nf4(weight, weight.block_size, double_quant=weight.double_quant)
+    assert torch.equal(again.packed, nf4.packed)
+    with pytest.warns(UserWarning, match="requantizes"):
+        assert torch.equal(torch.zeros_like(nf4).copy_(weight).packed, nf4.packed)
+
+
+@each_format
+def test_writing_dense_values_uses_the_weights_own_table(kind):
+    weight, dense = random_weight(kind, 9, 256)
+    torch.testing.assert_close(
+        torch.zeros_like(weight).copy_(dense).float(), dense, rtol=3e-7, atol=0
+    )
+    fresh = torch.randn(9, 256)
+    fresh[0] = 0
+    assert relative_error(weight.copy_(fresh).float(), fresh) < 0.12
+    assert not weight.float()[0].any()
+    fresh[1, 1] = torch.finfo(torch.float32).max
+    assert weight.copy_(fresh).float().isfinite().all()
+    with pytest.raises(ValueError, match="NaN"):
+        weight.copy_(fresh * torch.nan)
+
+
+@each_format
+def test_only_other_tables_are_stored_as_version_2(kind):
+    weight, dense = random_weight(kind, 3, 128)
+    assert weight.__reduce_ex__(2)[1][0] == 2
+    version, _, fields = to_nf4(dense).__reduce_ex__(2)[1]
+    assert version == 1
+    assert "table" not in fields
+    torch.save(weight, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert loaded.row_format == weight.row_format
+    assert torch.equal(loaded.float(), dense)
+
+
+@each_format
+def test_triton_kernels_read_the_table(kind, device):
+    pytest.importorskip("triton")
+    from shardq.kernels import triton as kernels
+    from shardq.kernels.triton import step
+    from shardq.kernels.triton.matmul import Matmul
+    from shardq.kernels.triton.tiles import card_of, tiles_for
+
+    weight, dense = (t.to(device) for t in random_weight(kind, 64, 128))
+    packed, fmt, half = weight.packed, weight.row_format, torch.float16
+    # The same layout under NF4 comes first, so that a cache that ignored the table would show.
+    nf4 = replace(fmt, table="nf4")
+    expected = reference.dequantize(packed, nf4, torch.float32)
+    assert torch.equal(kernels.dequantize(packed, nf4, torch.float32), expected)
+    assert torch.equal(kernels.dequantize(packed, fmt, torch.float32), dense)
+
+    x = torch.randn(2, 128, device=device).to(half)
+    for tile in {tile.narrow: tile for _, tile in tiles_for(card_of(device), 64, fmt)}.values():
+        product = Matmul(tile, card_of(device), fmt, 64, False, half, device).bind(x.shape)
+        assert relative_error(product(x, packed, None), x.float() @ dense.T) < 1e-3
+
+    step.decode_merged(packed, fmt, None, None, 1.0, merged := torch.empty_like(dense, dtype=half))
+    assert torch.equal(merged, dense.to(half))
+    codes = []
+    for twin in (step, step_reference):
+        twin.measure_weight(packed, fmt, half, False, peaks := dense.new_zeros(64))
+        codes.append(torch.empty_like(dense, dtype=torch.int8))
+        twin.decode_to_int8(packed, fmt, half, False, peaks, codes[-1])
+    assert (codes[0].int() - codes[1]).abs().max() <= 1
