@@ -3,6 +3,8 @@
 A *sequence* holds whole samples, at most `seq_len` tokens in all. A *step* is `batch_size`
 sequences. Both are fixed by the data and the seed alone. Only then is a step shared out to the
 ranks, and a rank's share cut into *micro-batches*, so neither of those changes what is learned.
+
+With preferences, a sequence holds whole pairs and runs as two rows of at most `seq_len` tokens.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from shardq.data import pairs
 from shardq.data.cache import cached
 from shardq.data.corpus import Corpus
 from shardq.data.tokens import Encoded
@@ -54,17 +57,20 @@ def held_out_count(samples: int, eval_size: float | None) -> int:
 
 
 def arrange(corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int) -> Sequences:
-    """Shuffle the corpus, and put the samples at positions `part` into sequences."""
+    """Shuffle the corpus, and put the samples or pairs at positions `part` into sequences."""
+    group = 2 if corpus.paired else 1
 
     def fill(folder: Path) -> None:
-        order = _permutation(len(corpus), seed, 0)[part.start : part.stop]
+        order = _permutation(len(corpus) // group, seed, 0)[part.start : part.stop]
         edges = np.arange(len(order) + 1)
         if pack:
-            sequences = _best_fit(corpus.samples["length"][order], seq_len)
+            lengths = corpus.samples["length"].reshape(-1, group)[order]
+            fit = pairs.best_fit if corpus.paired else _best_fit
+            sequences = fit(lengths if corpus.paired else lengths[:, 0], seq_len)
             order = order[np.argsort(sequences, kind="stable")]
             edges = np.concatenate([[0], np.bincount(sequences).cumsum()])
-        np.save(folder / "order.npy", order)
-        np.save(folder / "edges.npy", edges)
+        np.save(folder / "order.npy", (group * order[:, None] + np.arange(group)).ravel())
+        np.save(folder / "edges.npy", group * edges)
 
     return Sequences(cached(corpus.folder, [part.start, part.stop, pack, seed], fill))
 
@@ -153,17 +159,13 @@ def collate(
     return MicroBatch(*map(torch.from_numpy, (ids, positions, np.where(is_target, ids, IGNORED))))
 
 
-def micro_batches(
-    sequences: Sequence[PackedSequence],
-    rank: int,
-    world_size: int,
-    size: int,
-    width: int | None = None,
-) -> Iterator[MicroBatch]:
-    """This rank's micro-batches of `size` sequences, all of one shape if `width` is given.
+def shares(
+    sequences: Sequence[PackedSequence], rank: int, world_size: int, size: int
+) -> Iterator[Sequence[PackedSequence]]:
+    """This rank's sequences, `size` for each micro-batch.
 
     Every rank gets equally many, some of them empty, because each takes part in every all-gather.
     """
     mine = sequences[rank::world_size]
     for first in range(0, math.ceil(len(sequences) / world_size), size):
-        yield collate(mine[first : first + size], (size, width) if width else None)
+        yield mine[first : first + size]

@@ -14,7 +14,7 @@ from filelock import FileLock
 from shardq.data.files import digest
 
 # Part of every cache key: raise it when the files, or the samples a record gives, change.
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 _CHECKSUMS = "checksums.json"
 
 

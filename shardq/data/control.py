@@ -20,7 +20,7 @@ from shardq.data.remarks import Notes, note
 from shardq.data.turns import Turns
 
 GUARD = "\ufdd0\ufdef"  # Two noncharacters, which Unicode keeps for a program's own use.
-_MARKUP = re.compile("think|thought|reason|tool|function", re.IGNORECASE)
+MARKUP = re.compile("think|thought|reason|tool|function", re.IGNORECASE)
 
 
 def dropping_guards(backend: Tokenizer) -> Tokenizer:
@@ -42,7 +42,7 @@ class Guard:
     def __init__(self, special: set[str], added: set[str], turns: Turns, with_calls: bool) -> None:
         endings = [*turns.text_endings[:2], *(turns.call_stops[:2] if with_calls else ())]
         stops = set(turns.pieces(" ".join(endings)))
-        named_markup = {token for token in added if _MARKUP.search(token)}
+        named_markup = {token for token in added if MARKUP.search(token)}
         # Not every tokenizer declares the tokens that make up its turns as special.
         structure = added & ((turns.between_turns - named_markup) | stops)
         self._control = {token for token in special | structure if len(token.strip()) > 1}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from shardq.data import readers, records, sources, workers
+from shardq.data import pairs, preferences, readers, records, sources, workers
 from shardq.data.cache import cached
 from shardq.data.records import Chat, Columns
 from shardq.data.remarks import Notes, Remarks, blame, note
@@ -37,6 +37,8 @@ class Corpus:
         self.largest_id: int = summary["largest_id"]
         self.stop_tokens: list[int] = summary["stop_tokens"]  # Those that end answers and texts.
         self.remarks: list[str] = summary["remarks"]
+        self.has_chats: bool = summary["has_chats"]
+        self.paired: bool = summary["paired"]  # Each chosen sample is followed by its rejected one.
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -53,18 +55,19 @@ def tokenize(
     seq_len: int,
     cache: Path,
     columns: Columns | None = None,
+    paired: bool = False,
 ) -> Corpus:
     remarks, columns = Remarks(), dict(columns or {})
     parts = [part for name in names for part in sources.resolve(name, remarks)]
     key = [[*map(sources.identity, parts)], remarks.lines(), columns, encoder.identity(), seq_len]
 
     def fill(folder: Path) -> None:
-        encode = partial(_encode, encoder, seq_len, columns)
+        encode = partial(_encode_pairs if paired else _encode, encoder, seq_len, columns)
         batches = _batches(readers.read(parts, columns, remarks))
         with closing(workers.map_in_order(encode, batches)) as results:
-            _write(folder, results, remarks, ", ".join(names))
+            _write(folder, results, remarks, ", ".join(names), paired)
 
-    return Corpus(cached(cache, key, fill))
+    return Corpus(cached(cache, [*key, paired], fill))
 
 
 class Fingerprint:
@@ -138,6 +141,7 @@ class _Result:
     lengths: np.ndarray
     stop_tokens: set[int]
     remarks: Remarks
+    has_chats: bool
 
 
 def _batches(found: Iterator[tuple[str, Any, int]]) -> Iterator[_Batch]:
@@ -174,11 +178,28 @@ def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> 
         samples += fit(encoded, isinstance(record, str), seq_len, encoder.bos, notes)
         for phrase, names in notes.items():
             remarks.add("record", phrase, place, names)
-    return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks)
+    has_chats = any(isinstance(record, Rendered) for _, record, _ in ready)
+    return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks, has_chats)
 
 
-def _write(folder: Path, results: Iterator[_Result], about_files: Remarks, name: str) -> None:
-    fingerprint, remarks, largest_id = Fingerprint(), Remarks(), 0
+def _encode_pairs(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> _Result:
+    samples, remarks, has_chats = [], Remarks(), False
+    encoder.stop_tokens = set()
+    for place, raw in batch:
+        notes: Notes = {}
+        with blame(place):
+            if pair := preferences.parse(raw, columns, notes):
+                samples += pairs.encode(pair, encoder, seq_len, notes)
+        has_chats |= isinstance(pair, tuple)
+        for phrase, names in notes.items():
+            remarks.add("record", phrase, place, names)
+    return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks, has_chats)
+
+
+def _write(
+    folder: Path, results: Iterator[_Result], about_files: Remarks, name: str, paired: bool
+) -> None:
+    fingerprint, remarks, largest_id, has_chats = Fingerprint(), Remarks(), 0, False
     stop_tokens: set[int] = set()
     with (
         open(folder / "tokens", "wb") as tokens_file,
@@ -191,6 +212,7 @@ def _write(folder: Path, results: Iterator[_Result], about_files: Remarks, name:
                 tokens_file.write(result.tokens.view(np.uint8).data)
                 largest_id = max(largest_id, int(result.tokens["id"].max()))
             stop_tokens |= result.stop_tokens
+            has_chats |= result.has_chats
             remarks.merge(result.remarks)
             progress.update(result.records)
     lines = about_files.lines() + remarks.lines()
@@ -201,5 +223,7 @@ def _write(folder: Path, results: Iterator[_Result], about_files: Remarks, name:
         "largest_id": largest_id,
         "stop_tokens": sorted(stop_tokens),
         "remarks": lines,
+        "has_chats": has_chats,
+        "paired": paired,
     }
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from shardq.data import files
 from shardq.data.files import Records
-from shardq.data.records import Columns, find_shape
+from shardq.data.records import Columns, find_known_fields
 from shardq.data.remarks import Remarks
 from shardq.data.values import field_name
 
@@ -109,7 +109,7 @@ def _unwrap(value: Any, columns: Columns, remarks: Remarks, place: str) -> list[
         return [value]
 
     def has_shape(names: Any) -> bool:
-        return find_shape(map(field_name, names), columns) is not None
+        return find_known_fields(map(field_name, names), columns) is not None
 
     first = next(iter(value.values()), None)
     if isinstance(first, dict) and all(isinstance(item, dict) for item in value.values()):

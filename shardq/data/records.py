@@ -29,8 +29,9 @@ SHAPES = (
     ("question", "answer"),
     ("text",),
 )
+PAIR = ("chosen", "rejected")
 FIELDS = (
-    *dict.fromkeys(name for shape in SHAPES for name in shape),
+    *dict.fromkeys(name for shape in (*SHAPES, PAIR) for name in shape),
     *("input", "context", "system", "history", "tools"),
 )
 EXPECTED = "text, messages, conversations, prompt and completion, or instruction and output"
@@ -57,6 +58,16 @@ def find_shape(names: Iterable[str], columns: Columns) -> tuple[str, ...] | None
     return max(shapes, key=lambda shape: len(columns.keys() & shape), default=None)
 
 
+def has_pair(names: Iterable[str], columns: Columns) -> bool:
+    return _renamed(dict.fromkeys(names), columns).keys() >= set(PAIR)
+
+
+def find_known_fields(names: Iterable[str], columns: Columns) -> tuple[str, ...] | None:
+    """What shows that `names` are those of a record, for supervised training or preferences."""
+    names = list(names)
+    return find_shape(names, columns) or (PAIR if has_pair(names, columns) else None)
+
+
 def _renamed(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
     if not columns:
         return fields
@@ -65,8 +76,8 @@ def _renamed(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
     return {f"{n} (replaced)" if n in mapped else n: v for n, v in rest.items()} | mapped
 
 
-def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
-    """The text or chat in `record`, or None if it has nothing to learn. Raises ValueError."""
+def read_fields(record: Any) -> tuple[list[str], dict[str, Any]]:
+    """The names of all of a record's fields, and the fields that hold something."""
     if not isinstance(record, dict):
         raise ValueError(f"the record must be an object with named fields, not {record!r:.60}")
     names = [field_name(key) for key in record]
@@ -74,14 +85,37 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
         record = without_nulls(record)
     fields = as_fields(record, "the record")
     # A table that mixes shapes leaves the other shapes' cells empty.
-    filled = {name: value for name, value in fields.items() if value not in ("", [])}
+    return names, {name: value for name, value in fields.items() if value not in ("", [])}
+
+
+def rename_fields(
+    filled: dict[str, Any], names: list[str], columns: Columns, notes: Notes
+) -> dict[str, Any]:
+    if absent := [name for name in columns.values() if name not in names]:
+        note(notes, "without a field that --columns names", *absent)
+    return _renamed(filled, columns)
+
+
+def note_unused(fields: dict[str, Any], notes: Notes) -> None:
+    if unused := [name or "(unnamed)" for name, value in fields.items() if not is_blank(value)]:
+        note(notes, UNUSED, *unused)
+
+
+def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
+    """The text or chat in `record`, or None if it has nothing to learn. Raises ValueError."""
+    names, filled = read_fields(record)
     shape = find_shape(filled, columns) or _best_filled(names, filled, columns)
+    if shape is None and has_pair(names, columns):
+        raise ValueError(
+            "the record holds a chosen and a rejected answer; pass --dpo-beta 0.1 to learn the "
+            "preference, or --columns completion=chosen to learn only the chosen answers"
+        )
     if shape is None:
         found = ", ".join(names)[:200] or "no fields"
         raise ValueError(f"expected {EXPECTED}; found {found}; {COLUMNS_HINT}")
-    if absent := [name for name in columns.values() if name not in names]:
-        note(notes, "without a field that --columns names", *absent)
-    fields = _renamed(filled, columns)
+    fields = rename_fields(filled, names, columns, notes)
+    if fields.keys() >= set(PAIR):
+        note(notes, "with chosen and rejected answers, which only --dpo-beta learns from")
     refuse_media(fields, "the record")
 
     parsed: str | Chat | None
@@ -94,8 +128,7 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
         parsed = None if is_blank(text) else text
     else:
         parsed = _chat(fields, shape, notes)
-    if unused := [name or "(unnamed)" for name, value in fields.items() if not is_blank(value)]:
-        note(notes, UNUSED, *unused)
+    note_unused(fields, notes)
     return parsed
 
 
@@ -113,22 +146,34 @@ def _chat(fields: dict[str, Any], shape: tuple[str, ...], notes: Notes) -> Chat 
     if len(shape) == 1:
         messages = parse_messages(fields.pop(shape[0], None), shape[0], notes)
     else:
-        question = _turns(fields.pop(shape[0], None), shape[0], "user", notes)
-        for message in question:
-            message.learned = False
-        for name in ("input", "context") if question else ():
-            if not is_blank(extra := as_text(fields.pop(name, None), name)):
-                question[-1].content = f"{question[-1].content}\n\n{extra}".lstrip("\n")
+        asked = question(fields, shape[0], notes)
         answer = _turns(fields.pop(shape[1], None), shape[1], "assistant", notes)
         if not any(message.learned for message in answer):
             return None
-        if all(is_blank(message.content) for message in question):
+        if all(is_blank(message.content) for message in asked):
             note(notes, "with an answer to an empty question")
-        opening = question[:1] if question and question[0].role == "system" else []
-        history = _history(fields.pop("history", None), notes)
-        messages = opening + history + question[len(opening) :] + answer
-    if not any(message.learned for message in messages):
-        return None
+        messages = with_history(asked, fields, notes) + answer
+    return frame(messages, fields) if any(message.learned for message in messages) else None
+
+
+def question(fields: dict[str, Any], name: str, notes: Notes) -> list[Message]:
+    """The messages in the field `name`, with any input and context. Takes those out of `fields`."""
+    asked = _turns(fields.pop(name, None), name, "user", notes)
+    for message in asked:
+        message.learned = False
+    for other in ("input", "context") if asked else ():
+        if not is_blank(extra := as_text(fields.pop(other, None), other)):
+            asked[-1].content = f"{asked[-1].content}\n\n{extra}".lstrip("\n")
+    return asked
+
+
+def with_history(asked: list[Message], fields: dict[str, Any], notes: Notes) -> list[Message]:
+    opening = asked[:1] if asked and asked[0].role == "system" else []
+    return opening + _history(fields.pop("history", None), notes) + asked[len(opening) :]
+
+
+def frame(messages: list[Message], fields: dict[str, Any]) -> Chat:
+    """The chat, with the system message, tools and settings that it takes out of `fields`."""
     if not is_blank(system := as_text(fields.get("system"), "system")):
         if all(message.role != "system" for message in messages):
             messages.insert(0, Message("system", system))
@@ -149,6 +194,11 @@ def _turns(value: Any, name: str, role: str, notes: Notes) -> list[Message]:
         return parse_messages(value, name, notes)
     text = as_text(value, name)
     return [Message(role, text, role == "assistant" and not is_blank(text))]
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether `value` is a list of messages, or a table's cell that spells one out."""
+    return _are_messages(decoded(value), "user")
 
 
 def _are_messages(value: Any, role: str) -> bool:

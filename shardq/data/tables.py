@@ -11,7 +11,7 @@ from typing import IO
 
 from shardq.data import files
 from shardq.data.files import Records
-from shardq.data.records import COLUMNS_HINT, EXPECTED, Columns, find_shape
+from shardq.data.records import COLUMNS_HINT, EXPECTED, Columns, find_known_fields
 from shardq.data.remarks import Remarks
 from shardq.data.values import field_name
 
@@ -68,7 +68,7 @@ def _find_header(name: str, top: list[str], delimiters: str, columns: Columns) -
     candidates = []
     for index, line in enumerate(top):
         for delimiter in delimiters:
-            if shape := find_shape(names := _names(line, delimiter), columns):
+            if shape := find_known_fields(names := _names(line, delimiter), columns):
                 if not _is_data(top, index, delimiters, one_word=len(shape) == 1):
                     candidates.append((index, delimiter if len(names) > 1 else _NO_DELIMITER))
                 break
@@ -127,7 +127,7 @@ def _heads_table(top: list[str], index: int, delimiter: str, columns: Columns) -
         return False
     below = csv.reader(top[index + 1 :], delimiter=delimiter, skipinitialspace=True)
     as_wide = len(next(filter(None, below), [])) == len(names)
-    return as_wide or find_shape(names, columns) != ("text",)
+    return as_wide or find_known_fields(names, columns) != ("text",)
 
 
 class _Body:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from shardq.data import answers, control, windows, words
 from shardq.data.records import Chat
@@ -49,6 +49,22 @@ def load_tokenizer(model: str, chat_template: Path | None = None) -> Any:
         tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     return tokenizer
+
+
+def add_tokens_(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
+    """The ids of `tokens`. Those that are not yet one token are added to the tokenizer."""
+    templates = tokenizer.chat_template
+    template = " ".join(templates.values()) if isinstance(templates, dict) else templates
+    ids = []
+    for token in dict.fromkeys(tokens):
+        if not as_text(token, "a token of --add-tokens"):
+            raise ValueError("--add-tokens holds an empty token; remove it")
+        if tokenizer.tokenize(token) != [token] and token not in tokenizer.get_added_vocab():
+            # In a chat's own text, a special token would be spelled out and so never learned.
+            special = token in template and not control.MARKUP.search(token)
+            tokenizer.add_tokens([AddedToken(token, special=special, normalized=False)])
+        ids.append(tokenizer.convert_tokens_to_ids(token))
+    return ids
 
 
 class Encoder:
@@ -101,6 +117,11 @@ class Encoder:
             ids = np.append(ids, np.int32(self.eos))
         self.stop_tokens.add(int(ids[-1]))
         return ids, np.ones(len(ids), bool)
+
+    def opening(self, text: str) -> list[int]:
+        """The tokens of a text that is to be continued."""
+        ids = [*self._before_text, *self._tokenize(self._backend, text)[0]]
+        return ids[1:] if ids[:2] == [self.bos, self.bos] else ids
 
     def render(self, chat: Chat, notes: Notes) -> Rendered:
         template, turns, guard = self._style_of(chat)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
 from shardq import _world
 from shardq.data import released
 from shardq.data.batches import Sequences, arrange, held_out_count
-from shardq.data.corpus import tokenize
-from shardq.data.tokens import PLAIN_TEMPLATE, Encoder
+from shardq.data.corpus import Corpus, tokenize
+from shardq.data.records import PAIR
+from shardq.data.tokens import PLAIN_TEMPLATE, Encoded, Encoder, add_tokens_, load_tokenizer
 from shardq.finetune.options import Options
-
-_PROMPT_TOKENS = 256
 
 
 @dataclass
@@ -29,43 +30,64 @@ class Data:
         return f"{self.train.corpus.fingerprint}/{len(self.train.order)}"
 
     def describe(self, tokenizer: Any, seq_len: int) -> list[str]:
-        samples = self.train.corpus.samples[self.train.order]
+        corpus = self.train.corpus
+        samples = corpus.samples[self.train.order]
         tokens, targets = int(samples["length"].sum()), int(samples["targets"].sum())
+        noun, rows = ("pairs", 2) if corpus.paired else ("samples", 1)
         lines = [
-            f"{len(samples):,} samples to train on, {len(self.held_out.order):,} held out "
-            f"(fingerprint {self.train.corpus.fingerprint})",
+            f"{len(samples) // rows:,} {noun} to train on, "
+            f"{len(self.held_out.order) // rows:,} held out (fingerprint {corpus.fingerprint})",
             f"{tokens:,} tokens, {targets:,} with loss, in {len(self.train):,} sequences of "
-            f"{seq_len} ({tokens / (len(self.train) * seq_len):.0%} full)",
-            *dict.fromkeys(self.train.corpus.remarks + self.held_out.corpus.remarks),
+            f"{'2 x ' * corpus.paired}{seq_len} "
+            f"({tokens / (len(self.train) * rows * seq_len):.0%} full)",
+            *dict.fromkeys(corpus.remarks + self.held_out.corpus.remarks),
         ]
         if tokenizer.chat_template == PLAIN_TEMPLATE:
             lines.append("the tokenizer has no chat template: chats use 'User:' and 'Assistant:'")
         return lines
 
     def show(self, tokenizer: Any) -> str:
-        """The first sample as the model sees it, with [[ ]] around the tokens that carry loss."""
-        runs = groupby(zip(*self.train.corpus[0], strict=True), key=lambda token: token[1])
-        texts = ((loss, tokenizer.decode([int(id_) for id_, _ in run])) for loss, run in runs)
-        return "".join(f"[[{text}]]" if loss else text for loss, text in texts)
+        """The first sample or pair as the model sees it, with [[ ]] around what carries loss."""
+        corpus = self.train.corpus
+        if not corpus.paired:
+            return _marked(corpus[0], tokenizer)
+        sides = (f"{name}:\n{_marked(corpus[i], tokenizer)}" for i, name in enumerate(PAIR))
+        return "\n\n".join(sides)
 
-    def prompt(self) -> list[int]:
-        """A held-out sample up to its first answer, or the opening of one that is plain text."""
-        ids, targets = (self.held_out if len(self.held_out) else self.train)[0][0]
-        end = int(targets.argmax())
-        return ids[: end if end > 1 else min(len(ids) // 2, _PROMPT_TOKENS)].tolist()
+    def unpacked(self, options: Options) -> Data:
+        """The same samples, one in each sequence. A collective."""
+        corpora = self.train.corpus, self.held_out.corpus
+        return _once_a_node(lambda: _arrange(*corpora, replace(options, pack=False)))
+
+
+def _marked(sample: Encoded, tokenizer: Any) -> str:
+    runs = groupby(zip(*sample, strict=True), key=lambda token: token[1])
+    texts = ((loss, tokenizer.decode([int(id_) for id_, _ in run])) for loss, run in runs)
+    return "".join(f"[[{text}]]" if loss else text for loss, text in texts)
+
+
+def tokenizer_for(options: Options) -> tuple[Any, list[int]]:
+    """The run's tokenizer, and the ids of --add-tokens. An adapter may bring its own tokens."""
+    source = options.model
+    if options.adapter and get_tokenizer_config(options.adapter):
+        source = options.adapter
+    tokenizer = load_tokenizer(source, options.chat_template)
+    return tokenizer, add_tokens_(tokenizer, options.add_tokens)
 
 
 def prepare(options: Options, tokenizer: Any, end_tokens: Sequence[int] = ()) -> Data:
-    local_rank = int(os.environ.get("LOCAL_RANK", "0")) if _world.size() > 1 else 0
-    built = _world.together_without_timeout(
-        lambda: [] if local_rank else _build(options, Encoder(tokenizer, end_tokens))
-    )
-    folders = _world.gather(built)[_world.rank() - local_rank]
-    with _world.together():
-        data = Data(*map(Sequences, folders))
+    data = _once_a_node(lambda: _build(options, Encoder(tokenizer, end_tokens)))
     if len(set(_world.gather((data.fingerprint, data.held_out.corpus.fingerprint)))) > 1:
         raise ValueError("the nodes read different samples; give each the same data and tokenizer")
     return data
+
+
+def _once_a_node(build: Callable[[], list[Path]]) -> Data:
+    local_rank = int(os.environ.get("LOCAL_RANK", "0")) if _world.size() > 1 else 0
+    built = _world.together_without_timeout(lambda: [] if local_rank else build())
+    folders = _world.gather(built)[_world.rank() - local_rank]
+    with _world.together():
+        return Data(*map(Sequences, folders))
 
 
 def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
@@ -84,14 +106,20 @@ def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
 
 
 def _build(options: Options, encoder: Encoder) -> list[Path]:
-    settings = (encoder, options.seq_len, options.cache_dir, dict(options.columns))
-    corpus = other = tokenize(options.data, *settings)
+    paired = options.dpo_beta is not None
+    settings = (encoder, options.seq_len, options.cache_dir, dict(options.columns), paired)
+    corpus = tokenize(options.data, *settings)
+    other = tokenize(options.eval_data, *settings) if options.eval_data else corpus
+    return _arrange(corpus, other, options)
+
+
+def _arrange(corpus: Corpus, other: Corpus, options: Options) -> list[Path]:
+    group = 2 if corpus.paired else 1
     if options.eval_data:
-        other = tokenize(options.eval_data, *settings)
-        train, held_out = range(len(corpus)), range(len(other))
+        train, held_out = range(len(corpus) // group), range(len(other) // group)
     else:
-        count = held_out_count(len(corpus), options.eval_size)
-        train, held_out = range(count, len(corpus)), range(count)
+        count = held_out_count(len(corpus) // group, options.eval_size)
+        train, held_out = range(count, len(corpus) // group), range(count)
     return [
         arrange(samples, part, options.seq_len, options.pack, options.seed).folder
         for samples, part in ((corpus, train), (other, held_out))

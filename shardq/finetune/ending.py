@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from transformers import GenerationConfig
 
 from shardq import _world
 from shardq.parallel import shards
+from shardq.tensor.nf4 import NF4Tensor
 
 # Rows of the head that are closer than this, relative to a typical row, give the same logit.
 _SAME_ROW = 0.01
@@ -60,8 +63,15 @@ def find_unlearnable(module: Any, stops: list[int], tokenizer: Any) -> list[str]
 
     Base models often reserve their chat tokens and never train them, so that their rows are alike.
     """
-    weight = module.get_base_model().get_output_embeddings().weight
+    head = module.get_base_model().get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        trained = {t for tokens in head.token_adapter.token_indices.values() for t in tokens}
+        head, stops = head.original_module, [token for token in stops if token not in trained]
+    if not stops or any(parameter.requires_grad for parameter in head.parameters()):
+        return []
+    weight = head.weight
     rows, first = shards.local(weight), shards.first_index(weight)
+    rows = rows.dequantize() if isinstance(rows, NF4Tensor) else rows
     mine = {t: rows[t - first].float().cpu() for t in stops if first <= t < first + len(rows)}
     stop_rows = {t: row for found in _world.gather(mine) for t, row in found.items()}
     parts = rows.split(_ROWS_AT_ONCE)
@@ -73,11 +83,10 @@ def find_unlearnable(module: Any, stops: list[int], tokenizer: Any) -> list[str]
         row = stop_rows[token].to(rows.device)
         near = sum(int(((part.float() - row).norm(dim=1) <= reach).sum()) for part in parts)
         if (others := sum(dict(_world.gather((first, near))).values()) - 1) > 0:
+            name = tokenizer.convert_ids_to_tokens(token)
             warnings.append(
-                f"the model cannot learn to stop: the head's row for "
-                f"{tokenizer.convert_ids_to_tokens(token)} is untrained, like that of {others} "
-                f"other token{'s' * (others > 1)}, and the head stays frozen. Tune the instruct "
-                "model, or give a --chat-template that ends answers with a token that the base "
-                "model was trained on"
+                f"the model cannot learn to stop: the head's row for {name} is untrained, like "
+                f"that of {others} other token{'s' * (others > 1)}, and the head stays frozen. "
+                f"Train that row with --add-tokens {shlex.quote(name)}, or tune the instruct model"
             )
     return warnings

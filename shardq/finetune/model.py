@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
 
 from shardq import _world
 from shardq._compat.transformers_internals import attention_name
 from shardq.data.batches import IGNORED, MicroBatch, collate
 from shardq.finetune.arrangement import build_options
 from shardq.finetune.options import Options
-from shardq.hf import from_pretrained
+from shardq.hf import from_pretrained, recurrent, token_rows
 from shardq.hf.optimize import optimize_, optimized_parts
 from shardq.parallel import shards
 
@@ -28,14 +32,44 @@ def load_model(options: Options, config: Any, device: torch.device) -> Model:
     return Model(module, options, device)
 
 
+def _droppers(module: nn.Module) -> list[nn.Module]:
+    """The adapter's dropouts with their layers, since DoRA asks the layer whether it trains."""
+    return [
+        part
+        for layer in module.modules()
+        if isinstance(layer, LoraLayer)
+        for dropout in layer.lora_dropout.values()
+        if isinstance(dropout, nn.Dropout)
+        for part in (layer, dropout)
+    ]
+
+
+@contextmanager
+def _training(modules: list[nn.Module]) -> Iterator[None]:
+    """Put `modules` in training mode, but not their children."""
+    for module in modules:
+        module.training = True
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = False
+
+
 class Model:
     def __init__(self, module: Any, options: Options, device: torch.device) -> None:
         """Finish setting up `module`, which was built with `build_options`. Runs collectives."""
-        # Evaluation mode turns dropout off, whose masks would depend on the ranks' shares.
+        # Evaluation mode turns the base's own dropout off, for good.
         self.module, self.device = module.eval(), device
         self._base = module.get_base_model()
-        if any(p.requires_grad for p in self._base.get_output_embeddings().parameters()):
-            raise ValueError("the output head stays frozen; remove it from --lora-targets")
+        if isinstance(self._base.get_output_embeddings(), LoraLayer) and not options.adapter:
+            raise ValueError(
+                "the output head takes no adapter; remove it from --lora-targets, or train it "
+                "whole with --train-modules"
+            )
+        token_rows.use_row_lookup_(self._base)
+        self._droppers = _droppers(module)
+        self._is_recurrent = recurrent.take_boundaries_(self._base)
         # A router's auxiliary loss would be added to the sum that is reported as the loss.
         balances = getattr(self._base.config.get_text_config(), "output_router_logits", False)
         self._keywords = {"use_cache": False} | (
@@ -46,11 +80,7 @@ class Model:
             warnings.filterwarnings("ignore", "shardq leaves")  # The summary says the same.
             self._optimize(options, compile=False)  # The probes' shapes are not worth compiling.
             self.chunked = self._gives_no_logits()
-        if options.pack and self._leaks():
-            raise ValueError(
-                f"in a {self._base.config.model_type} model, samples that share a sequence see "
-                "each other; pass --no-pack"
-            )
+        self.packs = options.pack and not self._leaks()  # Whether samples may share a sequence.
         shards.reshard(module)  # A probe with no backward leaves the root's weights gathered.
         self._optimize(options, options.compile)
         torch.cuda.empty_cache()  # What loading left cached on other streams is never reused.
@@ -62,40 +92,68 @@ class Model:
             self._base.set_attn_implementation(options.attention)
         self.attention = attention_name(self._base.config)
 
-    def loss(self, batch: MicroBatch) -> torch.Tensor:
-        """The cross-entropy of `batch`, summed over its targets."""
+    def loss(self, batch: MicroBatch, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The targets' summed cross-entropy, or else `of` their log-probabilities in order."""
         if self.chunked:
-            return self._forward(batch, with_labels=True).loss
+            return self._forward(batch, with_labels=True, loss_of_log_probs=of).loss
         logits = self._forward(batch, with_labels=False).logits.flatten(0, 1)[:-1]
         targets = batch.labels.flatten()[1:]
-        return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+        losses = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
+        return of(-losses[targets != IGNORED]) if of else losses.sum()
 
-    def generate(self, prompt: list[int], count: int, end_token: int) -> list[int]:
-        ids = torch.tensor([prompt], device=self.device)
+    @contextmanager
+    def dropping(self, *seed: int) -> Iterator[None]:
+        """Turn the adapter's dropout on, with masks that follow from `seed` alone."""
+        if not self._droppers:
+            yield
+            return
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), _training(self._droppers):
+            number = int(np.random.RandomState(seed).randint(1 << 62, dtype=np.int64))
+            (torch.cuda if gpus else torch.default_generator).manual_seed(number)
+            yield
+
+    def computing_as_in_training(self, wanted: bool) -> AbstractContextManager[None]:
+        """Let a pass with no gradients round as a training pass does, in 8 bits if that does."""
+        fused = (m for m in self.module.modules() if wanted and "_shardq_fused" in vars(m))
+        return _training(
+            [module for module in fused if not getattr(module, "attention_dropout", 0)]
+        )
+
+    def generate(self, prompts: Sequence[list[int]], count: int, end_token: int) -> list[list[int]]:
+        """Each prompt's greedy reply, without the token that ended it."""
+        width, ends = max(map(len, prompts)), self._base.generation_config.eos_token_id
+        ends = np.ravel(end_token if ends is None else ends).tolist()
+        ids = torch.tensor([[end_token] * (width - len(p)) + p for p in prompts])
+        mask = torch.arange(width) >= torch.tensor([[width - len(p)] for p in prompts])
         # Under --cpu-offload the weights are on the host, which generate warns about.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are calling .generate")
             output = self.module.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
+                input_ids=ids.to(self.device),
+                attention_mask=mask.long().to(self.device),
                 max_new_tokens=count,
                 do_sample=False,
-                eos_token_id=self._base.generation_config.eos_token_id or end_token,
+                eos_token_id=ends,
                 pad_token_id=end_token,
                 synced_gpus=_world.size() > 1,
                 disable_compile=True,
             )
-        return output[0, len(prompt) :].tolist()
+        return [list(takewhile(lambda t: t not in ends, row)) for row in output[:, width:].tolist()]
 
-    def _forward(self, batch: MicroBatch, with_labels: bool) -> Any:
+    def _forward(self, batch: MicroBatch, with_labels: bool, **keywords: Any) -> Any:
         inputs: dict[str, Any] = dict(vars(batch))
-        if "flash" in self.attention:  # transformers sees packing there only in a batch of one.
-            inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
+        flash = "flash" in self.attention
+        if (flash or self._is_recurrent) and bool((batch.position_ids[:, 1:] == 0).any()):
+            if flash:  # transformers sees packing there only in a batch of one.
+                inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
+            if self._is_recurrent:
+                inputs[recurrent.KEYWORD] = recurrent.SampleRows(batch.position_ids)
         if with_labels:
             inputs |= {"num_items_in_batch": 1, "skip_logits": True}
         else:
             del inputs["labels"]
-        return self.module(**inputs, **self._keywords)
+        return self.module(**inputs, **self._keywords, **keywords)
 
     def _probe(self) -> MicroBatch:
         """Two sequences of two short samples, with targets only in the very last."""

@@ -1,29 +1,29 @@
-"""One optimizer step and one evaluation, each weighted by tokens over all ranks."""
+"""One optimizer step and one evaluation, each a mean over all ranks' targets or pairs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_
 
 from shardq import _world
 from shardq._compat.torch_internals import local_part
-from shardq.data.batches import PackedSequence, Sequences, count_targets, micro_batches
+from shardq.data.batches import PackedSequence, Sequences
 from shardq.finetune.model import Model
+from shardq.finetune.objectives import Part, Poll, objective_of
 from shardq.finetune.options import Options
+from shardq.parallel.norms import squares_here
 
 _FP16_LOSS_SCALE = 4096.0
 _LARGEST_LOSS_SCALE = 65536.0
 # The scale doubles after this many steps with no overflow. Trying costs one repeated step at most.
 _CALM_STEPS = 100
 _FINAL_RATE = 0.1
-# Lengths are rounded up to this, so that few shapes share CUDA graphs and cuDNN's plans.
-_LENGTH_STEP = 256
 
 
 def learning_rate(options: Options, step: int, total: int) -> float:
@@ -35,15 +35,29 @@ def learning_rate(options: Options, step: int, total: int) -> float:
     return options.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * height)
 
 
+def _optimizer(model: Model, trained: list[nn.Parameter], options: Options) -> Any:
+    if options.optimizer == "adamw":
+        return torch.optim.AdamW(trained, options.lr, weight_decay=options.weight_decay, fused=True)
+    from shardq.finetune.adamw8 import AdamW8bit  # It needs bitsandbytes.
+
+    # Vectors are small, and the rare rows of a table would be rounded away beside common ones.
+    tables = [
+        module.weight for module in model.module.modules() if isinstance(module, nn.Embedding)
+    ]
+    exact: list[Any] = [*tables, *(p for p in trained if p.dim() < 2)]
+    return AdamW8bit(trained, options.lr, options.weight_decay, exact)
+
+
 class Stepper:
+    """Make it before loading a checkpoint: preferences are learned against the model as it is."""
+
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self._options = model, options
         # Runs on every rank before each micro-batch, and may raise to drop the step.
-        self.poll: Callable[[], None] = lambda: None
+        self.poll: Poll = lambda: None
+        self._objective = objective_of(model, options)
         self._parameters = [p for p in model.module.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self._parameters, options.lr, weight_decay=options.weight_decay, fused=True
-        )
+        self.optimizer = _optimizer(model, self._parameters, options)
         self._reduces = True
         self.scaled = options.dtype == "fp16"
         self.loss_scale = _FP16_LOSS_SCALE if self.scaled else 1.0
@@ -52,9 +66,15 @@ class Stepper:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds beside the weights and the optimizer. Alike on all ranks."""
         scale = self.loss_scale if self.scaled else None
-        return {"loss_scale": scale, "calm_steps": self._calm_steps}
+        return {"loss_scale": scale, "calm_steps": self._calm_steps, "packs": self.model.packs}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        if state.get("packs", self.model.packs) != self.model.packs:
+            raise ValueError(
+                f"the run was trained {'with' if state['packs'] else 'without'} packing, and the "
+                "model now allows the opposite, so the steps would hold other samples; resume it "
+                "with the --attention and the version of transformers that it began with"
+            )
         if self.scaled and state["loss_scale"] is not None:
             self.loss_scale = state["loss_scale"]
             self._calm_steps = state.get("calm_steps", 0)  # Earlier releases did not count them.
@@ -63,17 +83,20 @@ class Stepper:
         self, sequences: Sequence[PackedSequence], rate: float, step: int
     ) -> dict[str, float]:
         """Learn from `sequences`, alike on all ranks, and return what there is to log."""
-        loss, norm = self._gradients(sequences)
+        self.optimizer.zero_grad()
+        parts = self._objective.parts(sequences, self.poll, training=True)
+        count = self._objective.count(sequences)
+        means, norm = self._gradients(parts, count, step)
         # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
             self.loss_scale, self._calm_steps = self.loss_scale / 2, 0
-            loss, norm = self._gradients(sequences)
+            means, norm = self._gradients(parts, count, step)
         if self._options.max_grad_norm:
             clip_grads_with_norm_(self._parameters, self._options.max_grad_norm, norm)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        logged = {"loss": loss.item(), "grad_norm": norm.item()}
+        logged = self._named(means) | {"grad_norm": norm.item()}
         if self.scaled:
             logged["loss_scale"] = self.loss_scale
             self._calm_steps = (self._calm_steps + 1) % _CALM_STEPS
@@ -83,51 +106,47 @@ class Stepper:
 
     @torch.no_grad()
     def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> dict[str, float]:
-        total, targets = torch.zeros((), dtype=torch.float64, device=self.model.device), 0
-        size = self._options.micro_batch_size
-        for first in range(0, len(held_out), size * _world.size()):
-            sequences = [
-                held_out[i] for i in range(len(held_out))[first : first + size * _world.size()]
-            ]
-            targets += count_targets(sequences)
-            for batch in micro_batches(sequences, _world.rank(), _world.size(), size):
+        objective, size = self._objective, self._options.micro_batch_size * _world.size()
+        total = torch.zeros(len(objective.names), dtype=torch.float64, device=self.model.device)
+        count = 0.0
+        for first in range(0, len(held_out), size):
+            sequences = [held_out[i] for i in range(len(held_out))[first : first + size]]
+            count += objective.count(sequences)
+            key = (held_out.folder, first) if isinstance(held_out, Sequences) else None
+            for part in objective.parts(sequences, self.poll, training=False, key=key):
                 self.poll()
-                total += self.model.loss(batch.to(self.model.device))
+                total += objective.sums(part)[1]
         dist.all_reduce(total)
-        return {"loss": total.item() / targets}
+        return self._named(total / count)
+
+    def _named(self, means: Tensor) -> dict[str, float]:
+        return dict(zip(self._objective.names, means.tolist(), strict=True))
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.
             self.model.module.set_requires_gradient_sync(reduce)
             self._reduces = reduce
 
-    def _gradients(self, sequences: Sequence[PackedSequence]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _gradients(self, parts: list[Part], count: float, step: int) -> tuple[Tensor, Tensor]:
+        """The objective's means over all ranks, and the norm of the gradients that it leaves."""
         options, device, ranks = self._options, self.model.device, _world.size()
         self.optimizer.zero_grad()
-        targets, total = count_targets(sequences), torch.zeros((), device=device)
-        width = options.seq_len if self.model.parts.compiled else None
-        batches = list(
-            micro_batches(sequences, _world.rank(), ranks, options.micro_batch_size, width)
-        )
-        for batch in batches:
-            self.poll()
-            # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
-            self._reduce_gradients(batch is batches[-1] or options.cpu_offload)
-            if device.type == "cuda":
-                batch = batch.padded(_LENGTH_STEP, options.seq_len)
-            loss = self.model.loss(batch.to(device))
-            # Gradients are averaged over the ranks; the factor turns that into a sum.
-            (loss * (self.loss_scale * ranks / targets)).backward()
-            total += loss.detach()
+        total = torch.zeros(len(self._objective.names), device=device)
+        with self.model.dropping(options.seed, step, _world.rank()):
+            for part in parts:
+                self.poll()
+                # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
+                self._reduce_gradients(part is parts[-1] or options.cpu_offload)
+                loss, sums = self._objective.sums(part)
+                # Gradients are averaged over the ranks; the factor turns that into a sum.
+                (loss * (self.loss_scale * ranks / count)).backward()
+                total += sums
 
-        gradients: list[Any] = [p.grad for p in self._parameters if p.grad is not None]
-        shards = list(map(local_part, gradients))
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
         if self.loss_scale > 1:
-            for shard in shards:
+            for shard in map(local_part, gradients):
                 shard /= self.loss_scale
-        # One collective for both sums. What several ranks hold is counted once.
-        holders = ranks / options.shard_size if isinstance(gradients[0], DTensor) else ranks
-        squares = get_total_norm(shards).to(device).square() / holders
-        sums = torch.stack([total / targets, squares])
+        # One collective for all the sums.
+        sums = torch.cat([total / count, squares_here(gradients, device)[None]])
         dist.all_reduce(sums)
-        return sums[0], sums[1].sqrt()
+        return sums[:-1], sums[-1].sqrt()

@@ -10,19 +10,22 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.utils.other import ModulesToSaveWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardq._compat import torch_internals
 from shardq.hf import tree
 from shardq.hf.calls import by_keyword, drop_default_cache, has_stock_forward, replace_forward
+from shardq.hf.token_rows import trained_rows
 from shardq.nn.loss import LogitRule, token_log_probs
 
 _IGNORED = -100
@@ -42,6 +45,9 @@ def rule_of(config: Any) -> LogitRule:
 def _linears_of(head: nn.Module | None) -> list[Any]:
     """The plain layers of which one is the head: PEFT may hold a trained copy beside it."""
     layers: list[Any] = [head]
+    if isinstance(head, TrainableTokensWrapper):
+        layer: Any = head.token_adapter
+        return [layer] if _linears_of(layer.base_layer) == [layer.base_layer] else []
     if isinstance(head, ModulesToSaveWrapper):
         layers = [head.original_module, *head.modules_to_save.values()]
     plain = all(
@@ -80,7 +86,14 @@ def _reads_padding(kwargs: dict[str, Any]) -> bool:
 class _Call:
     """One forward, with the head and the loss function taken over."""
 
-    def __init__(self, kwargs: dict[str, Any], rule: LogitRule, reach: float = _REACH) -> None:
+    def __init__(
+        self,
+        kwargs: dict[str, Any],
+        rule: LogitRule,
+        reach: float = _REACH,
+        loss_of: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.loss_of = loss_of
         self.reach, self.reads_padding = reach, _reads_padding(kwargs)
         self.kwargs, self.labels, self.rule = kwargs, kwargs["labels"], rule
         targets, ignored = _targets_of(kwargs)
@@ -114,10 +127,11 @@ class _Call:
         sources, targets = self.sources.to(hidden.device), self.targets.to(hidden.device)
         hidden = hidden.flatten(0, -2)
         scored = hidden.index_select(0, sources)
-        self.log_probs.append(token_log_probs(scored, weight, bias, targets, self.rule))
+        rows = trained_rows(layer) if isinstance(layer, TrainableTokensLayer) else None
+        self.log_probs.append(token_log_probs(scored, weight, bias, targets, self.rule, rows))
         ramp = torch.linspace(-1, 1, layer.out_features, device=hidden.device).view(1, 1, -1)
         self.made_up = self.reach * ramp**3
-        trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+        trained = any(t is not None and t.requires_grad for t in (weight, bias, *(rows or ())))
         # FSDP2 gathers a head again for the backward of whatever it returns.
         return self.log_probs[-1] if trained else self.made_up
 
@@ -127,6 +141,8 @@ class _Call:
             shifted is None or shifted is self.kwargs.get("shift_labels")
         )
         self.reworked.append(logits if shifts_alike else logits[..., :0])
+        if self.loss_of is not None:
+            return self.loss_of(self.log_probs[-1])
         count = self.kwargs.get("num_items_in_batch")
         count = len(self.targets) if count is None else count
         total = -self.log_probs[-1].sum()
@@ -149,6 +165,8 @@ class ChunkedLoss:
     def forward(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         stock = self._inner or MethodType(type(model).forward, model)
         skip_logits = kwargs.pop("skip_logits", None)
+        # The command's own keyword, which it passes only to a model that it has seen served.
+        loss_of = kwargs.pop("loss_of_log_probs", None)
         if args:
             kwargs = by_keyword(model, args, kwargs)
         labels = kwargs.get("labels")
@@ -166,7 +184,7 @@ class ChunkedLoss:
         ):
             return stock(**kwargs)
 
-        call = _Call(kwargs, self.rule)
+        call = _Call(kwargs, self.rule, loss_of=loss_of)
         words = _linears_of(model.get_output_embeddings())[0].out_features
         if len(wrong := call.targets[(call.targets < 0) | (call.targets >= words)]):
             raise ValueError(

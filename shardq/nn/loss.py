@@ -42,22 +42,33 @@ def token_log_probs(
     bias: Tensor | None,
     targets: Tensor,
     rule: LogitRule | None = None,
+    rows: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The float32 log-probability of each of `targets` (tokens) from `hidden` (tokens, width).
 
-    Each value has a gradient of its own, so any loss can be built on them.
+    Each value has a gradient of its own, so any loss can be built on them. `rows` are indices
+    and the values that stand in for those rows of `weight`, which is neither copied nor changed.
     """
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     weight = weight.dequantize(dtype) if isinstance(weight, NF4Tensor) else weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
+    indices, values = (rows[0], rows[1].to(dtype)) if rows else (None, None)
+    if rows and (weight.requires_grad or (bias is not None and bias.requires_grad)):
+        weight, indices, values = weight.index_copy(0, indices, values), None, None
     with autocast_off(kind):
-        arguments = (hidden.to(dtype), weight, bias, targets.long(), rule or LogitRule())
-        return _LogProbs.apply(*arguments, torch.is_grad_enabled())
+        arguments = (hidden.to(dtype), weight, bias, values, indices, targets.long())
+        return _LogProbs.apply(*arguments, rule or LogitRule(), torch.is_grad_enabled())
 
 
 def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, rule: LogitRule, differentiate: bool
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Any,
+    targets: Tensor,
+    rule: LogitRule,
+    differentiate: bool,
+    rows: tuple[Tensor, Tensor] | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's tokens, their log-probabilities, and the gradients of those by the logits."""
     step = chunk_tokens(len(weight))
@@ -65,6 +76,11 @@ def _chunks(
     for start in range(0, len(hidden), step):
         part = slice(start, start + step)
         logits = F.linear(hidden[part], weight, bias, out=buffer[: len(targets[part])])  # type: ignore[call-arg]
+        if rows:
+            indices, values = rows
+            logits[:, indices] = F.linear(
+                hidden[part], values, bias if bias is None else bias[indices]
+            )
         arguments = (targets[part], rule.scale, rule.cap, differentiate)
         yield part, kernels_for(logits).log_softmax_at(logits, *arguments), logits
 
@@ -82,19 +98,32 @@ class _LogProbs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        values: Any,
+        indices: Any,
         targets: Tensor,
         rule: LogitRule,
         grad_enabled: bool,
     ) -> Tensor:
         ctx.rule, ctx.trained = rule, any(ctx.needs_input_grad[1:3])
-        early = grad_enabled and ctx.needs_input_grad[0] and not ctx.trained
+        early = grad_enabled and any(ctx.needs_input_grad) and not ctx.trained
+        rows = None if values is None else (indices, values)
         result = hidden.new_empty(len(hidden), dtype=torch.float32)
         slopes = hidden.new_empty(hidden.shape if early else 0)
-        for part, log_probs, grad_logits in _chunks(hidden, weight, bias, targets, rule, early):
+        by_rows = hidden.new_empty(len(hidden), len(values) if rows else 0)
+        chunks = _chunks(hidden, weight, bias, targets, rule, early, rows)
+        for part, log_probs, grad_logits in chunks:
             result[part] = log_probs
+            if early and rows:
+                by_rows[part] = grad_logits[:, indices]
+                grad_logits.index_fill_(1, indices, 0)
             if early:
                 torch.mm(grad_logits, weight, out=slopes[part])
-        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.trained else (slopes,)))
+        if ctx.trained:
+            ctx.save_for_backward(hidden, weight, bias, targets)
+        elif early and rows:
+            ctx.save_for_backward(slopes.addmm_(by_rows, values), by_rows, hidden)
+        else:
+            ctx.save_for_backward(slopes)
         return result
 
     @staticmethod
@@ -102,13 +131,17 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # In float32: a factor rounded to 16 bits would bias every token's gradient alike.
         factors, grad_weight, grad_bias = upstream[:, None] * ctx.rule.scale, None, None
-        if ctx.trained:
-            with autocast_off(upstream.device.type):
+        grad_values = None
+        with autocast_off(upstream.device.type):
+            if ctx.trained:
                 slopes, grad_weight, grad_bias = _through_trained_head(ctx, factors)
-        else:
-            (slopes,) = ctx.saved_tensors
+            else:
+                slopes, *for_rows = ctx.saved_tensors
+                if ctx.needs_input_grad[3]:
+                    by_rows, hidden = for_rows
+                    grad_values = (by_rows * factors).to(hidden.dtype).T @ hidden
         grad_hidden = torch.mul(slopes, factors, out=torch.empty_like(slopes))
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, grad_values, None, None, None, None
 
 
 def _through_trained_head(ctx: Any, factors: Tensor) -> tuple[Tensor, Any, Any]:

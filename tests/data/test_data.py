@@ -253,7 +253,13 @@ def test_epochs_cover_the_training_samples_once(tmp_path, tokenizer, pack):
 def test_dealing_gives_each_target_once_and_every_rank_equal_passes(lengths, ranks, size, width):
     ids = iter(range(1, 1000))
     rows = [[(np.fromiter(ids, int, n), np.ones(n, bool)) for n in row] for row in lengths]
-    dealt = [list(batches.micro_batches(rows, rank, ranks, size, width)) for rank in range(ranks)]
+    dealt = [
+        [
+            batches.collate(own, width and (size, width))
+            for own in batches.shares(rows, rank, ranks, size)
+        ]
+        for rank in range(ranks)
+    ]
     assert len({len(share) for share in dealt}) == 1
     seen = []
     for batch in (batch for share in dealt for batch in share):

@@ -103,8 +103,30 @@ SEQUENCES = make_sequences([9, 12, 5], [20], [3, 29])
 def test_packed_chunked_loss_is_the_models_own(tmp_path, device, monkeypatch, kind):
     monkeypatch.setattr(loss, "_CHUNK_TOKENS", 16)
     model, _ = load(tiny.make_model(tmp_path, kind, **KINDS[kind]), device)
-    assert model.chunked
+    assert model.chunked and model.packs
     assert_same(ours(model, SEQUENCES), one_by_one(model, SEQUENCES))
+
+
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("qwen3_5_text", DELTA), pytest.param("qwen3_next", DELTA | EXPERTS, marks=pytest.mark.slow)],
+)
+def test_gated_delta_layers_keep_samples_apart(tmp_path, device, kind, sizes):
+    model, _ = load(tiny.make_model(tmp_path, kind, **sizes), device, "--activations", "recompute")
+    assert model.packs
+    assert_same(ours(model, SEQUENCES, (4, 32)), one_by_one(model, SEQUENCES))
+    prompts = [[5, 6, 7, 8, 9, 10, 11], [12, 13]]
+    assert model.generate(prompts, 3, 1) == [model.generate([p], 3, 1)[0] for p in prompts]
 
 
 def test_unknown_logit_rule_falls_back_to_the_models_logits(tmp_path, device, monkeypatch):
@@ -114,11 +136,12 @@ def test_unknown_logit_rule_falls_back_to_the_models_logits(tmp_path, device, mo
     assert_same(ours(model, SEQUENCES), one_by_one(model, SEQUENCES))
 
 
-def test_model_that_cannot_keep_samples_apart_is_refused(tmp_path, device):
+def test_model_that_cannot_keep_samples_apart_does_not_pack(tmp_path, device):
     folder = tiny.make_model(tmp_path, "bloom")  # It ignores position ids.
-    with pytest.raises(ValueError, match="see each other; pass --no-pack"):
-        load(folder, device)
-    model, _ = load(folder, device, "--no-pack")
+    model, options = load(folder, device)
+    assert not model.packs
+    with pytest.raises(ValueError, match="trained with packing"):
+        Stepper(model, options).restore({"loss_scale": None, "packs": True})
     sequences = make_sequences([9], [20])
     assert_same(ours(model, sequences), one_by_one(model, sequences))
 
@@ -242,9 +265,9 @@ def test_schedule():
 
 def test_generation_is_the_same_with_weights_on_the_host(llama, device):
     resident, offloaded = (load(llama, device, *flags)[0] for flags in ([], ["--cpu-offload"]))
-    reply = resident.generate([5, 6, 7], 6, end_token=1)
-    assert len(reply) == 6
-    assert offloaded.generate([5, 6, 7], 6, end_token=1) == reply
+    reply = resident.generate([[5, 6, 7]], 6, end_token=1)
+    assert len(reply[0]) == 6
+    assert offloaded.generate([[5, 6, 7]], 6, end_token=1) == reply
 
 
 def test_flash_attention_gets_a_batch_of_one(llama, device):
