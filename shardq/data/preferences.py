@@ -66,6 +66,8 @@ def _side(value: Any, name: str, notes: Notes) -> Any:
     found = decoded(value)
     listed = [found] if isinstance(found, dict) else found
     if isinstance(value, dict | list) or records.holds_messages(listed):
+        if isinstance(value, str):
+            note(notes, records.SPELLED_OUT, name)
         return parse_messages(listed, name, notes)
     return as_text(value, name)
 

@@ -36,6 +36,7 @@ FIELDS = (
 )
 EXPECTED = "text, messages, conversations, prompt and completion, or instruction and output"
 COLUMNS_HINT = "name your own with --columns, as in --columns prompt=NAME completion=NAME"
+SPELLED_OUT = "with a list of messages spelled out in a string, read as messages"
 
 Columns = Mapping[str, str]  # The user's own name for each of some of FIELDS.
 
@@ -188,7 +189,7 @@ def frame(messages: list[Message], fields: dict[str, Any]) -> Chat:
 
 def _turns(value: Any, name: str, role: str, notes: Notes) -> list[Message]:
     if isinstance(value, str) and _are_messages(listed := decoded(value), role):
-        note(notes, "with a list of messages spelled out in a string, read as messages", name)
+        note(notes, SPELLED_OUT, name)
         value = listed
     if isinstance(value, list):
         return parse_messages(value, name, notes)
