@@ -25,8 +25,28 @@ conversions_of = find("transformers.conversion_mapping:get_model_conversion_mapp
 should_convert_module = find("transformers.quantizers.quantizers_utils:should_convert_module")
 
 
-def from_config(kind: Any, config: Any) -> Any:
-    return kind._from_config(config)
+def from_config(kind: Any, config: Any, **options: Any) -> Any:
+    return kind._from_config(config, **options)
+
+
+def initialise_module(model: Any, module: nn.Module) -> None:
+    """Draw `module`'s own parameters as `model` does for what its checkpoint lacks."""
+    model._init_weights(module)
+
+
+def keep_weights_unscaled(model: nn.Module) -> None:
+    """RWKV halves some weights in place for eval mode, and its hidden states to match.
+
+    Packed weights cannot be halved, and adapters would be left out. The logits are the same
+    without it.
+    """
+    for module in model.modules():
+        if hasattr(module, "_rescale_layers"):
+            vars(module)["_rescale_layers"] = _leave_weights
+
+
+def _leave_weights() -> None:
+    pass
 
 
 def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -7,11 +7,13 @@ import math
 from typing import Any
 
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
+from shardq._compat import peft_internals
 from shardq.hf import tree
 from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
@@ -30,10 +32,40 @@ def check_config(config: Any) -> None:
             f"init_lora_weights={config.init_lora_weights!r} cannot be set up before loading; "
             f"True, False and 'gaussian' can. {remedy}"
         )
-    if config.trainable_token_indices is not None or config.layer_replication is not None:
+    if config.layer_replication is not None:
+        raise ValueError(f"layer_replication needs the loaded weights. {remedy}")
+
+
+def add(base: Any, config: LoraConfig) -> Any:
+    """`get_peft_model` on the meta device. `config` becomes the model's own."""
+    _check_tokens(base, config)
+    dropout = config.lora_dropout if peft_internals.targeted_parameters(config, base) else 0
+    if dropout:  # PEFT would refuse it for the experts, also when it loads the adapter again.
+        config.lora_dropout = 0.0
+    with torch.device("meta"):
+        model = get_peft_model(base, config)
+    if getattr(config, "target_modules_to_tie", None):
         raise ValueError(
-            f"trainable_token_indices and layer_replication need the loaded weights. {remedy}"
+            "ensure_weight_tying cannot tie LoRA on the embeddings to LoRA on the head before "
+            "loading. Train them with modules_to_save or trainable_token_indices, or turn it off."
         )
+    for _, layer in tree.layers(base) if dropout else ():
+        if isinstance(layer, LoraLayer) and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout)
+    return model
+
+
+def _check_tokens(base: Any, config: LoraConfig) -> None:
+    indices = config.trainable_token_indices
+    for ids in indices.values() if isinstance(indices, dict) else filter(None, [indices]):
+        size = base.config.get_text_config().vocab_size
+        if outside := [i for i in ids if not 0 <= i < size]:
+            raise ValueError(
+                f"trainable_token_indices has {outside[0]}, but the vocabulary has {size} tokens. "
+                "Pass vocab_size=len(tokenizer) to add rows for new ones."
+            )
+        if len(set(ids)) < len(ids):
+            raise ValueError(f"trainable_token_indices names a token twice: {ids}.")
 
 
 def trained_copies(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -61,12 +93,31 @@ def initialise(model: Any, seed: int) -> set[int]:
                 generator = torch.Generator().manual_seed(int.from_bytes(digest[:7], "little"))
                 method = model.peft_config[adapter].init_lora_weights
                 for parameter, value in _starting_values(layer, adapter, method, generator):
-                    shard, first = shards.local(parameter), shards.first_index(parameter)
-                    if shard.numel():
-                        shard.copy_(value[first : first + len(shard)])
+                    _keep_own_rows(parameter, value)
                     done.add(id(parameter))
             layer = layer.base_layer
     return done
+
+
+def start_tokens(model: nn.Module, trained_too: bool) -> set[int]:
+    """Copy the rows of `trainable_token_indices` from the base; return the ids of what was set."""
+    done = set()
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+            for adapter, ids in layer.token_indices.items():
+                rows = shards.whole(layer.base_layer.weight)[list(ids)]
+                rows = rows.dequantize() if isinstance(rows, NF4Tensor) else rows
+                layer.trainable_tokens_original[adapter].copy_(rows)  # For `unmerge`.
+                if trained_too:
+                    _keep_own_rows(layer.trainable_tokens_delta[adapter], rows)
+                    done.add(id(layer.trainable_tokens_delta[adapter]))
+    return done
+
+
+def _keep_own_rows(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    shard, first = shards.local(parameter), shards.first_index(parameter)
+    if shard.numel():
+        shard.copy_(value[first : first + len(shard)])
 
 
 def _starting_values(

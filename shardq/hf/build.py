@@ -1,22 +1,27 @@
-"""A model on the meta device: quantized, adapted and sharded, with no weights yet."""
+"""A model on the meta device: quantized, adapted and sharded, with no weights yet.
+
+[Note: ranks without images] One rank's batch may hold images while another's holds none, and a
+collective that only some ranks reach would hang. So towers are gathered with the root, which every
+rank runs, and what they train is replicated, since replicas may lack a gradient on some ranks.
+"""
 
 from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from peft import get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from transformers import AutoModelForCausalLM
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, quantizer, sharding, tree
+from shardq.hf import adapters, classes, quantizer, sharding, towers, tree
 from shardq.parallel import devices, fsdp
 from shardq.quantize import convert
 
@@ -26,17 +31,24 @@ Filter = Callable[[nn.Module, str], bool]
 def build(
     config: Any,
     *,
+    auto_class: Any = None,
+    vocab_size: int | None = None,
     peft_config: Any = None,
     replicate_adapter: bool = False,
     mesh: DeviceMesh | None = None,
+    expert_parallel: int = 1,
     dtype: torch.dtype | None = None,
     filter_fn: Filter | None = None,
     prepare_block: Callable[[Any], Any] | None = None,
     fsdp_options: dict[str, Any] | None = None,
     attn_implementation: str | None = None,
+    new_heads: Sequence[str] = (),
     **options: Any,
 ) -> Any:
-    """The first half of `from_pretrained`, whose arguments these are."""
+    """The first half of `from_pretrained`, whose arguments these are.
+
+    The adapter's targets are taken as they are; see `targets.completed`. `new_heads` stay dense.
+    """
     nf4_config = quantizer.NF4Config(**options)
     if peft_config is not None:
         adapters.check_config(peft_config)
@@ -45,9 +57,12 @@ def build(
             f"fsdp_options ({', '.join(fsdp_options)}) need a process group. "
             "Call torch.distributed.init_process_group first, or leave them out."
         )
-    base = model = dense_model(config, dtype, attn_implementation)
+    auto_class = auto_class or classes.default_class(config, peft_config)
+    base = model = dense_model(
+        config, dtype, attn_implementation, auto_class=auto_class, vocab_size=vocab_size
+    )
     chosen = filter_fn or convert.default_filter(base)
-    trained = getattr(peft_config, "modules_to_save", None) or ()
+    trained = [*(getattr(peft_config, "modules_to_save", None) or ()), *new_heads]
 
     def is_frozen_choice(module: nn.Module, name: str) -> bool:
         return chosen(module, name) and not any(f"{suffix}." in f"{name}." for suffix in trained)
@@ -55,20 +70,60 @@ def build(
     convert.quantize_(base, filter_fn=is_frozen_choice, **options)
     quantizer.attach(base, nf4_config)
     if peft_config is not None:
-        with torch.device("meta"):
-            model = get_peft_model(base, copy.deepcopy(peft_config))
+        model = adapters.add(base, copy.deepcopy(peft_config))
 
-    blocks = []
+    aside, blocks = towers.tower_modules(base), []
     for parent, index in block_places(base):
+        runs_on_text = parent[index] not in aside
         wrapper = prepare_block(parent[index]) if prepare_block else None
         if isinstance(wrapper, nn.Module):
             parent[index] = wrapper
-        blocks.append(parent[index])
+        if runs_on_text:  # See [Note: ranks without images].
+            blocks.append(parent[index])
     mesh = (mesh or default_mesh()) if dist.is_initialized() else None
     fsdp_options = {**(fsdp_options or {}), "mesh": mesh}
-    sharding.arrange(model, blocks, fsdp_options, replicate_adapter)
+    if mesh is not None and base is not model and not replicate_adapter:
+        _keep_adapters_whole(base, aside, fsdp_options)
+    sharding.arrange(model, blocks, fsdp_options, replicate_adapter, expert_parallel)
+    if isinstance(model, FSDPModule):
+        _fit_methods(model, base)
     base.hf_quantizer.model, base.hf_quantizer.cast_to = model, fsdp.param_dtype(fsdp_options)
     return model
+
+
+def _keep_adapters_whole(base: Any, modules: set[nn.Module], options: dict[str, Any]) -> None:
+    """Leave what `modules` train out of FSDP2. See [Note: ranks without images]."""
+    trained = {p for module in modules for p in module.parameters(False) if p.requires_grad}
+    if trained:
+        options["ignored_params"] = {*trained, *(options.get("ignored_params") or ())}
+        if compute := fsdp.param_dtype(options):
+            sharding.cast_trained_base_layers(base, trained, compute)
+
+
+def _fit_methods(model: Any, base: Any) -> None:
+    """Look after the methods of transformers that reach the weights without a forward."""
+    if base is model and base.can_generate() and base.config.is_encoder_decoder:
+        register_fsdp_forward_method(model, "generate")  # It runs the encoder by itself.
+    if tree.ends(base):
+        vars(base)["resize_token_embeddings"] = partial(_resize_sharded, base)
+
+
+def _resize_sharded(
+    base: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    mean_resizing: bool = True,
+) -> nn.Module:
+    """FSDP2 cannot give a parameter another shape."""
+    embeddings, multiple = base.get_input_embeddings(), pad_to_multiple_of or 1
+    now = len(next(iter(tree.base_state(embeddings).values())))
+    size = -(-(new_num_tokens or now) // multiple) * multiple
+    if size != now:
+        raise ValueError(
+            f"The embeddings are sharded, so their {now} rows cannot become {size}. "
+            f"Pass vocab_size={size} to shardq.from_pretrained instead."
+        )
+    return embeddings
 
 
 def default_mesh(device: torch.device | str | None = None) -> DeviceMesh:
@@ -76,7 +131,12 @@ def default_mesh(device: torch.device | str | None = None) -> DeviceMesh:
 
 
 def dense_model(
-    config: Any, dtype: torch.dtype | None, attn_implementation: str | None = None
+    config: Any,
+    dtype: torch.dtype | None,
+    attn_implementation: str | None = None,
+    *,
+    auto_class: Any = None,
+    vocab_size: int | None = None,
 ) -> Any:
     """The stock model on the meta device, with the dtypes that transformers would load it in."""
     dtype = dtype or config.dtype or torch.float32
@@ -88,13 +148,23 @@ def dense_model(
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     attention = {"attn_implementation": attn_implementation} if attn_implementation else {}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention)
+    kind = auto_class or classes.default_class(config)
+    model = classes.instantiate(kind, config, dtype=dtype, **attention)
+    if vocab_size is not None:
+        if type(vocab_size) is not int or vocab_size < 1:
+            raise ValueError(f"vocab_size is {vocab_size!r}; pass a count, as len(tokenizer).")
+        with torch.device("meta"):
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
     for pattern, kept in transformers_internals.dtype_plan(model, dtype).items():
         for name, tensor in tree.base_state(model).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
     return model
+
+
+def text_blocks(model: Any) -> list[nn.Module]:
+    """The blocks that run on text alone."""
+    return towers.on_text(model, [parent[index] for parent, index in block_places(model)])
 
 
 def block_places(module: nn.Module, names: Any = ()) -> list[tuple[nn.ModuleList, int]]:

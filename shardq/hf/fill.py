@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from shardq import _world
-from shardq.hf import adapters, hub, stream, tree
+from shardq._compat import transformers_internals
+from shardq.hf import adapters, calibration, hub, stream, tree
 from shardq.hf.allocation import allocate, compute_buffers, refuse_blank_buffers
 from shardq.hf.as_stored import source_format
-from shardq.hf.catalog import Catalog
-from shardq.hf.matching import match, report, some
+from shardq.hf.catalog import Catalog, Entry
+from shardq.hf.matching import Match, match, report, some
+from shardq.hf.stored_adapter import StoredAdapter
 from shardq.parallel import devices, shards
+from shardq.quantize.batches import Batch
 from shardq.tensor.nf4 import NF4Tensor
 
 
@@ -39,6 +43,20 @@ def load_weights_(
     the mesh's, or this rank's GPU if any. Pass `"cpu"` under `CPUOffloadPolicy`. An adapter that
     has no values yet gets its starting ones from `seed`. The other keywords are transformers'.
     """
+    where = hub.HubOptions(revision, token, cache_dir, subfolder, local_files_only)
+    return fill_(model, hub.fetch(source, where, collective=shards.reshard(model)), device, seed)
+
+
+def fill_(
+    model: Any,
+    folder: str,
+    device: torch.device | str | None,
+    seed: int,
+    amend: Callable[[dict[str, Entry]], None] = lambda _: None,
+    adapter: StoredAdapter | None = None,
+    batches: list[Batch] | None = None,
+) -> Any:
+    """`load_weights_` from a folder. `amend` may change the entries that the checkpoint offers."""
     sharded = shards.reshard(model)
     base = tree.base_model(model)
     emptied = _was_emptied(base, sharded)
@@ -48,8 +66,11 @@ def load_weights_(
     meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
     compute = torch.device(next(meshes).device_type) if sharded else None
 
-    where = hub.HubOptions(revision, token, cache_dir, subfolder, local_files_only)
-    source = hub.fetch(source, where, collective=sharded)
+    def matches() -> list[Match]:
+        replaced, own = adapter.place(model) if adapter else ({}, [])
+        catalog.entries.update(replaced)
+        amend(catalog.entries)
+        return match(catalog, base, new_adapter and not adapter, folder) + own
 
     with shards.together(sharded), torch.no_grad():
         if new_adapter:
@@ -58,19 +79,24 @@ def load_weights_(
         blank = tree.blank_copy(base) if isinstance(base, PreTrainedModel) else base
         if blank is base:
             refuse_blank_buffers(base)
-        catalog = Catalog(source, blank, source_format(source))
+        catalog = Catalog(folder, blank, source_format(folder))
         # Checked first, so that a wrong checkpoint leaves the model as it was.
-        report(catalog, match(catalog, base, new_adapter, source))
+        report(catalog, matches())
         home = torch.device(device or compute or devices.select())
         allocate(model, home, compute or home)
         if blank is not base:
             compute_buffers(base, blank)
-        matches = match(catalog, base, new_adapter, source)
-        stream.transfer([piece for found in matches for piece in stream.pieces(*found)], compute)
+        filled = matches()  # Allocating may have replaced the tensors.
+        stream.transfer([piece for found in filled for piece in stream.pieces(*found)], compute)
+    transformers_internals.keep_weights_unscaled(base)
+    if batches:  # Before the adapter starts, since DoRA reads the weights.
+        calibration.calibrate_(base, catalog.entries, batches, compute or home)
 
     if new_adapter:
         with torch.no_grad():
-            done = adapters.initialise(base, seed) | {id(tensor) for _, _, tensor in matches}
+            done = adapters.start_tokens(base, trained_too=not adapter)
+            done |= set() if adapter else adapters.initialise(base, seed)
+        done |= {id(tensor) for _, _, tensor in filled}
         if left := [name for name, p in model.named_parameters() if id(p) not in done]:
             raise ValueError(
                 f"No starting values are known for {some(left)}. "

@@ -12,6 +12,8 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
     CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
@@ -45,6 +47,31 @@ def fetch(source: str | os.PathLike[str], options: HubOptions, collective: bool)
     commit = run(partial(_resolve, source, options))
     first = _world.gather(commit)[0] if collective else None
     return run(partial(_folder, source, options, commit and (first or commit)))
+
+
+def fetch_adapter(source: str | os.PathLike[str], options: HubOptions, collective: bool) -> str:
+    """Like `fetch`, for a PEFT adapter. The base's revision and subfolder are not the adapter's."""
+    options = replace(options, revision=None, subfolder="")
+    run: Callable[..., Any] = _world.together_without_timeout if collective else lambda job: job()
+
+    def resolve() -> str | None:
+        if os.path.isdir(name := model_name(source)):
+            return None
+        path = cached_file(name, ADAPTER_CONFIG_NAME, **asdict(options))
+        if path is None:
+            raise FileNotFoundError(f"{name} has no {ADAPTER_CONFIG_NAME}, so it is no adapter.")
+        return extract_commit_hash(path, None)
+
+    def folder(commit: str | None) -> str:
+        if commit is None:
+            return model_name(source)
+        download = partial(_download, model_name(source), replace(options, revision=commit))
+        download(ADAPTER_CONFIG_NAME)
+        return os.path.dirname(download(ADAPTER_SAFE_WEIGHTS_NAME))
+
+    commit = run(resolve)
+    first = _world.gather(commit)[0] if collective else None
+    return run(partial(folder, commit and (first or commit)))
 
 
 def model_name(source: str | os.PathLike[str]) -> str:

@@ -13,10 +13,10 @@ from shardq.hf.catalog import Catalog, Entry
 from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
 
+Match = tuple[str, Entry, torch.Tensor]
 
-def match(
-    catalog: Catalog, model: nn.Module, with_copies: bool, source: str
-) -> list[tuple[str, Entry, torch.Tensor]]:
+
+def match(catalog: Catalog, model: nn.Module, with_copies: bool, source: str) -> list[Match]:
     """Each distinct tensor of the model, with the entry that fills it."""
     state = list(tree.base_state(model).items())
     for prefix, module in adapters.trained_copies(model) if with_copies else ():
@@ -61,7 +61,7 @@ def _same_start(a: Entry, b: Entry) -> bool:
     return torch.equal(a.parts[0].read(limit=256).float(), b.parts[0].read(limit=256).float())
 
 
-def report(catalog: Catalog, matches: list[tuple[str, Entry, torch.Tensor]]) -> None:
+def report(catalog: Catalog, matches: list[Match]) -> None:
     requantized = [
         name
         for name, entry, tensor in matches

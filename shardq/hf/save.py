@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -32,6 +31,9 @@ from shardq.tensor.nf4 import NF4Tensor
 # Merging holds a few fp32 copies of a weight; larger weights than this are merged on the CPU.
 _DEVICE_MERGE_ELEMENTS = 1 << 27
 
+# Marks a model whose embeddings or head came from an adapter's files, and so must go back there.
+OWN_ENDS = "_shardq_own_ends"
+
 # The work that is left for the writing rank once the collectives before it are done.
 Step = Callable[[Writer], None]
 
@@ -40,12 +42,17 @@ def export(
     model: Any,
     path: str | os.PathLike[str],
     format: Literal["adapter", "merged", "bitsandbytes"] = "adapter",
+    *,
+    add_files: Callable[[Path], object] | None = None,
 ) -> None:
     """Write `model` to the folder `path`. If it is sharded, every rank must call this.
 
     - `"adapter"`: the PEFT adapter alone.
     - `"merged"`: the decoded base plus the active adapter, as a dense transformers model.
     - `"bitsandbytes"`: the NF4 base without the adapter, for transformers with bitsandbytes.
+
+    `add_files(folder)` may write more files, such as a tokenizer's. It runs on the writing rank,
+    and they appear in `path` together with the rest, or not at all.
     """
     formats = {"adapter": _adapter, "merged": _merged, "bitsandbytes": _bitsandbytes}
     sharded = shards.reshard(model)
@@ -65,6 +72,7 @@ def export(
                         step(writer)
         with shards.together(sharded):
             if writer:
+                writer.add_files(add_files)
                 writer.commit()
     finally:
         if writer:
@@ -113,17 +121,16 @@ def _adapter(model: nn.Module) -> Iterator[Step]:
     peft_model = next(module for module in model.modules() if isinstance(module, PeftModel))
     in_base = {id(tensor) for tensor in tree.base_state(tree.base_model(model)).values()}
     base, state = tree.base_model(model), {}
-    resized = _was_resized(base)
+    resized = _was_resized(base) or OWN_ENDS in vars(base)
     if shards.reshard(model):
         resized = any(_world.gather(resized))
     if resized:  # The adapter was trained against rows that the original model lacks.
-        ends = (base.get_input_embeddings(), base.get_output_embeddings())
-        in_base -= {id(p) for end in ends if end is not None for p in end.parameters()}
+        in_base -= {id(p) for end in tree.ends(base) for p in end.parameters()}
     named = (*peft_model.named_parameters(remove_duplicate=False), *peft_model.named_buffers())
     for name, tensor in named:
         # PEFT picks from these; of the base it may want the biases.
         if id(tensor) not in in_base or name.endswith("bias"):
-            state[torch_internals.plain_name(name)] = shards.whole(tensor).cpu()
+            state[torch_internals.plain_name(name)] = _dense(shards.whole(tensor))
 
     def write(writer: Writer) -> None:
         # PEFT looks keys up by module name, so it gets the modules without their wrappers.
@@ -165,28 +172,35 @@ def _merged(model: nn.Module) -> Iterator[Step]:
         block.clear()
 
     def add(name: str, make: Callable[[], dict[str, torch.Tensor]], writer: Writer) -> None:
-        if block and _block_of(name) != _block_of(next(reversed(block))):
+        if block and tree.block_of(name) != tree.block_of(next(reversed(block))):
             flush(writer)
         block.update(make())
 
-    ends = (base.get_input_embeddings(), base.get_output_embeddings())
-    untie = any(end is not None and tree.is_adapted(end) for end in ends)
+    untie = _ends_differ(base)
     if untie:
         for part in (config, config.get_text_config()):
             part.tie_word_embeddings = False
     seen: set[int] = set()
     for name, layer in tree.layers(base):
         if tree.is_adapted(layer):
-            yield partial(add, name, partial(_merge, name, _clone(layer, shards.whole)))
+            # Tied layers with a tied adapter merge to the same values, which are written once.
+            tensors = {key: id(t) for key, t in tree.base_state(layer, name).items()}
+            keys = {key for key, tensor in tensors.items() if untie or tensor not in seen}
+            seen.update(tensors.values())
+            if keys:
+                yield partial(add, name, partial(_merge, name, _clone(layer, shards.whole), keys))
         elif state := _unseen(layer, set() if untie else seen):
             yield partial(add, name, partial(_decode, name, state))
     yield flush
     yield partial(_write_configs, config, base)
 
 
-def _block_of(name: str) -> str:
-    match = re.match(r".*?\.\d+(?=\.|$)", name)
-    return match[0] if match else ""
+def _ends_differ(base: Any) -> bool:
+    """Whether the adapter changes the embeddings or the head in a way that the other lacks."""
+    if not any(map(tree.is_adapted, ends := tree.ends(base))):
+        return False
+    frozen = {id(tensor) for tensor in tree.base_state(base).values()}
+    return len({frozenset(map(id, end.parameters())) - frozen for end in ends}) > 1
 
 
 def _unseen(layer: nn.Module, seen: set[int]) -> dict[str, torch.Tensor]:
@@ -209,7 +223,7 @@ def _clone(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -
     return clone
 
 
-def _merge(name: str, layer: nn.Module) -> dict[str, torch.Tensor]:
+def _merge(name: str, layer: nn.Module, keys: set[str]) -> dict[str, torch.Tensor]:
     """Have PEFT merge an fp32 copy of the layer, then round once."""
     dtypes = {key: tensor.dtype for key, tensor in tree.base_state(layer, name).items()}
     on_cpu = max(parameter.numel() for parameter in layer.parameters()) > _DEVICE_MERGE_ELEMENTS
@@ -227,7 +241,8 @@ def _merge(name: str, layer: nn.Module) -> dict[str, torch.Tensor]:
         )
     else:
         dense.merge()
-    merged = {key: t.detach().to(dtypes[key]) for key, t in tree.base_state(dense, name).items()}
+    state = tree.base_state(dense, name)
+    merged = {key: t.detach().to(dtypes[key]) for key, t in state.items() if key in keys}
     for key, tensor in merged.items():
         if not tensor.isfinite().all():
             raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,6 +74,26 @@ def base_state(module: nn.Module, prefix: str = "") -> dict[str, torch.Tensor]:
         for name, layer in base_layers(module, prefix)
         for attribute, tensor in own_state(layer).items()
     }
+
+
+def ends(model: Any) -> list[Any]:
+    """The embeddings and the head, those of them that `model` has."""
+    try:
+        found = (model.get_input_embeddings(), model.get_output_embeddings())
+    except (AttributeError, NotImplementedError):  # Models of images have neither.
+        return []
+    return [end for end in found if end is not None]
+
+
+def end_names(model: Any) -> list[str]:
+    names = {id(layer): name for name, layer in reversed(list(layers(model)))}
+    return [names[id(end)] for end in ends(model)]
+
+
+def block_of(name: str) -> str:
+    """The start of a dotted name, up to its first index."""
+    match = re.match(r".*?\.\d+(?=\.|$)", name)
+    return match[0] if match else ""
 
 
 def blank_copy(model: Any) -> Any:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 FILE_BYTES = 1 << 30
 STAGING_PREFIX = ".export-"
+_CARD = "README.md"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
@@ -30,6 +31,7 @@ class Writer:
         self._pending: dict[str, torch.Tensor] = {}
         self._files: list[list[str]] = []
         self._total_bytes = 0
+        self._replaces_card = False
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -37,6 +39,18 @@ class Writer:
                 self._flush()
             self._pending[name] = tensor.cpu().contiguous()
             self._total_bytes += tensor.nbytes
+
+    def add_files(self, write: Callable[[Path], object] | None) -> None:
+        """A model card from `write` replaces an earlier one, which PEFT's blank form does not."""
+        if write is None:
+            return
+        card = self.staging / _CARD
+        form = card.read_bytes() if card.exists() else None
+        card.unlink(missing_ok=True)
+        write(self.staging)
+        self._replaces_card = card.exists()
+        if form and not self._replaces_card:
+            card.write_bytes(form)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -73,8 +87,8 @@ class Writer:
                     old.unlink(missing_ok=True)
         for file in sorted(files, key=lambda f: f.name == SAFE_WEIGHTS_INDEX_NAME):
             target = self.path / file
-            if file.name != "README.md" or not target.exists():
-                target.parent.mkdir(exist_ok=True)
+            if file.name != _CARD or self._replaces_card or not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(self.staging / file, target)
 
     def close(self) -> None:
