@@ -71,7 +71,9 @@ def test_arguments(name):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators(name):
     schema = getattr(torch.ops.shardq, name).default._schema
-    assert [argument.name for argument in schema.arguments] == OPERATORS[name].split()
+    names = OPERATORS[name].split()
+    assert [argument.name for argument in schema.arguments[: len(names)]] == names
+    assert all(argument.has_default_value() for argument in schema.arguments[len(names) :])
 
 
 def test_flags(capsys):

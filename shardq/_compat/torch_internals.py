@@ -101,6 +101,7 @@ to_copy = operator("aten._to_copy")
 pin_memory = operator("aten._pin_memory")
 unsafe_view = operator("aten._unsafe_view")
 copy_each = operator("aten._foreach_copy_")
+grouped_mm = operator("aten._grouped_mm")
 
 # Modules
 
@@ -161,6 +162,11 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> No
 def local_part(tensor: Tensor) -> Tensor:
     """A DTensor's shard, without the cost of `to_local`; any other tensor as it is."""
     return tensor if type(tensor).__name__ != "DTensor" else tensor._local_tensor  # type: ignore[attr-defined]
+
+
+def is_strided(placement: Any) -> bool:
+    """Whether this is FSDP2's cut of a dimension that a later mesh dimension had cut first."""
+    return type(placement).__name__ == "_StridedShard"
 
 
 def shard_offsets(dtensor: Any) -> tuple[int, ...]:

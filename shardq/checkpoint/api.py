@@ -13,9 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq import _world
-from shardq.checkpoint import fingerprint, folder, optimizer_state, tensors, values
+from shardq.checkpoint import fingerprint, folder, optimizer_state, packings, tensors, values
 from shardq.checkpoint.errors import CheckpointError, on_every_rank, some
 from shardq.checkpoint.model_state import ModelState
+from shardq.tensor.packing import repack_
 
 _MODEL = "model."
 
@@ -56,6 +57,7 @@ def save_checkpoint(
     record = {
         "model": state.objects,
         "frozen": fingerprint.take(frozen),
+        "packings": packings.describe(state.tensors),
         "optimizer": optimizer_record,
         "extra": extra,
     }
@@ -91,22 +93,38 @@ def load_checkpoint(
         state, stored = ModelState(model), reader.stored()
         _check_fit(state, stored, record, path)
         frozen = {name: state.tensors[name] for name in record["frozen"]}
-        targets = {_MODEL + n: t.detach() for n, t in state.tensors.items() if n not in frozen}
+        changes = packings.differences(state.tensors, record.get("packings"))
+        to_reread = {
+            name: change
+            for name, change in changes.items()
+            if name in frozen and packings.can_reread(frozen[name], change)
+        }
+        moments: dict[str, torch.Tensor] = {}
         if optimizer is not None:
             moments, optimizer_dict = optimizer_state.allocate(
                 optimizer, state.name_of, record["optimizer"], stored
             )
-            targets |= moments
-    found = fingerprint.take(frozen)
+    _check_base({name: t for name, t in frozen.items() if name not in to_reread}, record)
+    if to_reread:
+        with on_every_rank():
+            packings.reread_(model, {name: (frozen[name], to_reread[name]) for name in to_reread})
+        _check_base({name: frozen[name] for name in to_reread}, record)
     with on_every_rank():
-        fingerprint.check(record["frozen"], found)
-    with on_every_rank():
-        reader.read_into(targets)
+        for name in changes.keys() - frozen.keys():
+            repack_(state.tensors[name], changes[name])
+        targets = {_MODEL + n: t.detach() for n, t in state.tensors.items() if n not in frozen}
+        reader.read_into(targets | moments)
     with on_every_rank():
         state.finish_load(record["model"])
         if optimizer is not None:
             optimizer.load_state_dict(optimizer_dict)
     return record["extra"]
+
+
+def _check_base(frozen: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+    found = fingerprint.take(frozen)
+    with on_every_rank():
+        fingerprint.check({name: record["frozen"][name] for name in found}, found)
 
 
 def _frozen(state: ModelState, optimizer: Optimizer | None) -> dict[str, torch.Tensor]:

@@ -52,8 +52,13 @@ def _measure(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
     if shard.numel() == 0:
         return (), 0
     offsets = shard_offsets(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.dim()
+    whole = tensor.shape
+    if isinstance(shard, NF4Tensor) and shard._form == "transposed":
+        # Measured along the rows that it stores.
+        shard, offsets = shard.mT, (*offsets[:-2], offsets[-1], offsets[-2])
+        whole = torch.Size((*whole[:-2], whole[-1], whole[-2]))
     width = shard.shape[-1] if shard.dim() else 1
-    rows = _row_numbers(tensor.shape, shard.shape, offsets)
+    rows = _row_numbers(whole, shard.shape, offsets)
     # Decoding is the slow part, and a change to a quantized matrix reaches nearly all its rows.
     stride = min((tensor.numel() // _SAMPLED_WEIGHTS) | 1, _MAX_ROW_STRIDE) if packed else 1
     chosen = (rows % stride == 0).nonzero().flatten().to(shard.device)

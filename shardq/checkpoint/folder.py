@@ -54,7 +54,7 @@ def begin(path: Path) -> Path:
 def seal(file: Path) -> FileRecord:
     """Force a finished file to disk and return its size and checksum."""
     _sync(file)
-    return {"bytes": file.stat().st_size, "sha256": _sha256(file)}
+    return {"bytes": file.stat().st_size, "sha256": sha256(file)}
 
 
 def commit(manifest: Manifest) -> None:
@@ -121,7 +121,7 @@ def verify(manifest: Manifest, rank: int, world_size: int) -> None:
             )
     for name in sorted(manifest.files)[rank::world_size]:
         file = manifest.data / name
-        if _sha256(file) != manifest.files[name]["sha256"]:
+        if sha256(file) != manifest.files[name]["sha256"]:
             raise CheckpointError(f"{file} is damaged (its checksum does not match). {_REMEDY}")
 
 
@@ -129,7 +129,7 @@ def _digest(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _sha256(file: Path) -> str:
+def sha256(file: Path) -> str:
     digest = hashlib.sha256()
     with file.open("rb") as stream:
         while piece := stream.read(1 << 22):

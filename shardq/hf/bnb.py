@@ -16,6 +16,7 @@ import torch
 from shardq.format import NF4_VALUES, RowFormat
 from shardq.hf.files import Span, Stored
 from shardq.hf.matrices import Matrix
+from shardq.hf.schemes import unsupported
 from shardq.kernels.reference import pack_rows, unpack_rows
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -90,7 +91,8 @@ class BnbWeight(Matrix):
 
     def fits(self, row_format: RowFormat) -> bool:
         return (
-            not row_format.double_quant
+            row_format.table == "nf4"
+            and not row_format.double_quant
             and row_format.block_size == self.block_size
             and self.shape[-1] % self.block_size == 0
         )
@@ -116,15 +118,10 @@ def take_weights(tensors: dict[str, Stored]) -> dict[str, BnbWeight]:
     return weights
 
 
-def unsupported(kind: str) -> ValueError:
-    return ValueError(
-        f"This checkpoint is quantized as {kind}. shardq reads dense weights and NF4 from shardq "
-        "or bitsandbytes: load the model's 16-bit checkpoint instead."
-    )
-
-
 def can_write(weight: NF4Tensor) -> bool:
-    return weight.block_size in _BLOCK_SIZES and weight.shape[-1] % weight.block_size == 0
+    fmt = weight.row_format
+    in_blocks = fmt.block_size in _BLOCK_SIZES and fmt.columns % fmt.block_size == 0
+    return in_blocks and fmt.table == "nf4"
 
 
 def write_weight(name: str, weight: NF4Tensor) -> dict[str, torch.Tensor]:

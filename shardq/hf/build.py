@@ -21,9 +21,8 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, classes, quantizer, sharding, towers, tree
+from shardq.hf import adapters, classes, packing, sharding, towers, tree
 from shardq.parallel import devices, fsdp
-from shardq.quantize import convert
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -49,7 +48,6 @@ def build(
 
     The adapter's targets are taken as they are; see `targets.completed`. `new_heads` stay dense.
     """
-    nf4_config = quantizer.NF4Config(**options)
     if peft_config is not None:
         adapters.check_config(peft_config)
     if fsdp_options and not dist.is_initialized():
@@ -61,14 +59,8 @@ def build(
     base = model = dense_model(
         config, dtype, attn_implementation, auto_class=auto_class, vocab_size=vocab_size
     )
-    chosen = filter_fn or convert.default_filter(base)
     trained = [*(getattr(peft_config, "modules_to_save", None) or ()), *new_heads]
-
-    def is_frozen_choice(module: nn.Module, name: str) -> bool:
-        return chosen(module, name) and not any(f"{suffix}." in f"{name}." for suffix in trained)
-
-    convert.quantize_(base, filter_fn=is_frozen_choice, **options)
-    quantizer.attach(base, nf4_config)
+    packing.quantize_blank_(base, config, filter_fn, trained, **options)
     if peft_config is not None:
         model = adapters.add(base, copy.deepcopy(peft_config))
 

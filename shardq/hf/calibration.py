@@ -39,11 +39,7 @@ def calibrate_(
 ) -> None:
     """Pack again those weights of the loaded `base` that its checkpoint, `entries`, holds finer."""
     state, twin = tree.base_state(base), tree.blank_copy(base)
-    weights = {
-        name: state[name]
-        for name in nf4_weights(twin, state)
-        if not all(part.fits(_packed(state[name]).row_format) for part in entries[name].parts)
-    }
+    weights = improvable(twin, state, entries)
     if not weights:
         warnings.warn(
             "Calibration changes nothing here: no weight is quantized as it loads. "
@@ -63,16 +59,21 @@ def calibrate_(
     recode_shards_(base, twin, weights, read, batches, device)
 
 
-def nf4_weights(twin: nn.Module, state: Mapping[str, Tensor]) -> list[str]:
-    """The names of the weights that calibration can improve. Other 4-bit tables are exact."""
+def improvable(
+    twin: nn.Module, state: Mapping[str, Tensor], entries: Mapping[str, Entry]
+) -> dict[str, Tensor]:
+    """The weights in `state` that were rounded to NF4 as they loaded. `twin` is a blank copy."""
     distinct = dict(twin.named_parameters())
-    return [
-        name
+    return {
+        name: state[name]
         for _, _, name in convert.targets(twin, lambda *_: True)
         if name in distinct
         and isinstance(shard := shards.local(state[name]), NF4Tensor)
         and shard.row_format.table == "nf4"
-    ]
+        and name in entries
+        and entries[name].shape == state[name].shape
+        and not all(part.fits(shard.row_format) for part in entries[name].parts)
+    }
 
 
 def recode_shards_(
@@ -135,11 +136,13 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _stored(entry: Entry, like: Tensor, device: torch.device) -> Tensor:
-    dense = torch.empty(entry.shape, dtype=like.dtype, device=device)
+    """`entry.read()`, with no second copy of a whole stack on the way."""
+    shape = (*like.shape[:-2], *like.shape[:-3:-1]) if entry.transposed else like.shape
+    dense = torch.empty(shape, dtype=like.dtype, device=device)
     sizes = [torch.Size(part.shape).numel() for part in entry.parts]
     for part, values in zip(entry.parts, dense.view(-1).split(sizes), strict=True):
         values.copy_(part.read().flatten())
-    return dense
+    return dense.mT.contiguous() if entry.transposed else dense
 
 
 def _my_batches(batches: list[Batch]) -> list[Batch]:

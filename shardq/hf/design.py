@@ -10,7 +10,8 @@ import torch
 
 from shardq.hf import adapters, classes, new_weights, targets
 from shardq.hf.build import dense_model
-from shardq.hf.catalog import Catalog, Entry, saved_format
+from shardq.hf.catalog import Catalog, Entry
+from shardq.hf.schemes import saved_format
 from shardq.hf.stored_adapter import StoredAdapter
 
 

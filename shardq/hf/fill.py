@@ -15,7 +15,7 @@ from shardq import _world
 from shardq._compat import transformers_internals
 from shardq.hf import adapters, calibration, hub, stream, tree
 from shardq.hf.allocation import allocate, compute_buffers, refuse_blank_buffers
-from shardq.hf.as_stored import source_format
+from shardq.hf.as_stored import adopt_, source_format
 from shardq.hf.catalog import Catalog, Entry
 from shardq.hf.matching import Match, match, report, some
 from shardq.hf.stored_adapter import StoredAdapter
@@ -81,7 +81,9 @@ def fill_(
             refuse_blank_buffers(base)
         catalog = Catalog(folder, blank, source_format(folder))
         # Checked first, so that a wrong checkpoint leaves the model as it was.
-        report(catalog, matches())
+        pairs = matches()
+        adopt_(base, catalog, pairs)
+        report(catalog, pairs)
         home = torch.device(device or compute or devices.select())
         allocate(model, home, compute or home)
         if blank is not base:

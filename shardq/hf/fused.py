@@ -190,7 +190,7 @@ def _attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
     return _through(module, module.o_proj, output.reshape(*hidden.shape[:-1], -1)), weights
 
 
-def _activation_of(function: nn.Module) -> Activation | None:
+def activation_of(function: nn.Module) -> Activation | None:
     if any(True for _ in function.parameters()):
         return None
     gate = torch.linspace(-20, 20, 401, device="cpu")
@@ -244,7 +244,7 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
     if norm := _norm_settings(module):
         module._shardq_norm = norm
         return _rms_norm
-    if is_like(module, llama.LlamaMLP) and (activation := _activation_of(module.act_fn)):
+    if is_like(module, llama.LlamaMLP) and (activation := activation_of(module.act_fn)):
         module._shardq_activation = activation
         return _feed_forward
     if is_like(module, llama.LlamaDecoderLayer) and set(_code(module.__class__)[1]) <= _BLOCK_NAMES:

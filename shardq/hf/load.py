@@ -16,17 +16,20 @@ from shardq import _world
 from shardq.hf import classes, hub, tree
 from shardq.hf.as_stored import as_stored, stored_dtype
 from shardq.hf.build import Filter, build, default_mesh
-from shardq.hf.catalog import saved_format
 from shardq.hf.design import design
 from shardq.hf.files import stored_tensors
 from shardq.hf.fill import fill_
 from shardq.hf.save import OWN_ENDS
+from shardq.hf.schemes import saved_format
 from shardq.kernels import ops
 from shardq.parallel import devices, fsdp
 from shardq.quantize.batches import Calibration, read_batches
 
 # The keywords that say how weights are packed. Any others are fields of the model's config.
-_PACKING = ("block_size", "scaler_block_size", "double_quant", "search", "quantize_embeddings")
+_PACKING = (
+    *("block_size", "scaler_block_size", "double_quant", "search"),
+    *("quantize_embeddings", "experts_along_inputs"),
+)
 
 
 def from_pretrained(

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from shardq.hf import adapters, tree
+from shardq.hf.as_stored import is_exact
 from shardq.hf.catalog import Catalog, Entry
 from shardq.parallel import shards
-from shardq.tensor.nf4 import NF4Tensor
 
 Match = tuple[str, Entry, torch.Tensor]
 
@@ -62,12 +62,7 @@ def _same_start(a: Entry, b: Entry) -> bool:
 
 
 def report(catalog: Catalog, matches: list[Match]) -> None:
-    requantized = [
-        name
-        for name, entry, tensor in matches
-        if isinstance(shard := shards.local(tensor), NF4Tensor)
-        and any(part.quantized and not part.fits(shard.row_format) for part in entry.parts)
-    ]
+    requantized = [name for name, entry, tensor in matches if not is_exact(entry, tensor)]
     if requantized:
         warnings.warn(
             f"Quantizing {some(requantized)} a second time, which adds error: the stored blocks "

@@ -12,6 +12,7 @@ import torch
 from shardq.format import RowFormat
 from shardq.hf.files import Span, Stored
 from shardq.tensor.nf4 import from_packed
+from shardq.tensor.packing import Packing
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -21,7 +22,10 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
 
 class Matrix(ABC):
     shape: tuple[int, ...]
-    quantized = False
+    quantized = False  # In 4 bits.
+    packing: Packing | None = (
+        None  # What holds its rows exactly, if a weight should turn into that.
+    )
 
     @abstractmethod
     def spans(self, start: int, stop: int) -> list[Span]:
@@ -65,7 +69,9 @@ class Packed(Matrix):
 
     quantized = True
 
-    def __init__(self, stored: Stored, row_format: RowFormat) -> None:
+    def __init__(self, stored: Stored, packing: Packing, shape: tuple[int, ...]) -> None:
+        """`shape` is the weight's. The rows of a swapped stack are those of its transpose."""
+        row_format, self.packing = packing.row_format(shape), packing
         if stored.shape[-1] != row_format.row_bytes:
             raise ValueError(
                 f"{stored.name} has rows of {stored.shape[-1]} bytes, but config.json describes "

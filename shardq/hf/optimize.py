@@ -14,9 +14,11 @@ from shardq._compat import torch_internals
 from shardq.hf import attention, fused, tree
 from shardq.hf.build import block_places
 from shardq.hf.calls import by_keyword, drop_default_cache, is_cache
+from shardq.hf.experts import use_grouped_experts_
 from shardq.hf.loss import ChunkedLoss, use_chunked_loss_
 from shardq.hf.projections import WeightWatch
 from shardq.hf.recipes import recipe_of
+from shardq.hf.token_rows import use_row_lookup_
 from shardq.kernels.step import has_triton
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.training.blocks import Activations, BlockRunner, BlockSettings
@@ -63,6 +65,8 @@ def optimize_(
     base = tree.base_model(model) if isinstance(model, nn.Module) else model
     _check(base, activations, compile, compute)
     fused.fuse_(base, int8=compute == "int8")
+    use_grouped_experts_(base)
+    use_row_lookup_(base)
     watch = WeightWatch(base) if compute else None
     attention.use_packed_attention_(base)
     has_head = base.get_output_embeddings() is not None and not base.config.is_encoder_decoder

@@ -12,7 +12,8 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from shardq._compat import transformers_internals
 from shardq.hf import adapters, late_adapters, tree
-from shardq.parallel import fsdp, precision
+from shardq.hf.experts import expert_layers, stack_names, use_grouped_experts_
+from shardq.parallel import experts, fsdp, precision
 from shardq.parallel.units import gather_units
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -25,9 +26,10 @@ def arrange(
     expert_parallel: int = 1,
 ) -> None:
     """Shard `model` with `fully_shard`'s `options`, if they hold a mesh and there is need."""
-    if expert_parallel != 1:
-        raise NotImplementedError("expert_parallel must be 1.")
     base = tree.base_model(model)
+    use_grouped_experts_(base, insist=expert_parallel != 1)
+    stacks = {layer.experts: stack_names(layer.experts) for layer in expert_layers(base)}
+    experts.check(stacks, options["mesh"], expert_parallel)
     dtype = base.config.dtype
     compute = fsdp.param_dtype(options) or dtype
     trained = [p for p in model.parameters() if p.requires_grad and base is not model]
@@ -47,6 +49,8 @@ def arrange(
     copies = [module for _, module in adapters.trained_copies(base)]
     if replicate_adapter:
         whole, copies = {*exact, *trained, *fsdp.small_vectors(model, options)}, []
+    if expert_parallel > 1:
+        whole = {*whole, *experts.spread(stacks, options, expert_parallel)}
     ends = (base.get_input_embeddings(), base.get_output_embeddings())
     if base is model:
         for end in filter(None, ends):

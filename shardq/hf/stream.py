@@ -14,9 +14,9 @@ from shardq import _world
 from shardq.hf.catalog import Entry
 from shardq.hf.files import Span
 from shardq.hf.matrices import Matrix, as_matrix
-from shardq.hf.quantizer import options_of
+from shardq.kernels import ops
 from shardq.parallel import shards
-from shardq.tensor.nf4 import NF4Tensor, to_nf4
+from shardq.tensor.nf4 import NF4Tensor
 
 # 32 MiB of 16-bit weights a piece, so the readers' buffers come to 256 MiB on each side.
 PIECE_ELEMENTS = 1 << 24
@@ -46,7 +46,7 @@ class Piece:
 
 def pieces(name: str, entry: Entry, tensor: torch.Tensor) -> Iterator[Piece]:
     """The reads that fill this rank's part of `tensor`."""
-    shard = shards.local(tensor)
+    shard = shards.local(tensor).mT if entry.transposed else shards.local(tensor)
     if shard.numel() == 0:
         return
     rows, columns = as_matrix(tuple(shard.shape))
@@ -100,12 +100,13 @@ def transfer(work: list[Piece], device: torch.device | None) -> None:
     # The readers' threads could not write to buffers made under inference_mode.
     with torch.inference_mode(False):
         readers = [_Reader(max(sizes), gpu) for _ in work[:READERS]]
+    unfinished: list[torch.Tensor] = []
     with progress, ThreadPoolExecutor(READERS) as pool:
         reads = deque(r.start(pool, piece) for r, piece in zip(readers, work, strict=False))
         for index, (piece, home) in enumerate(zip(work, homes, strict=True)):
             data = reads.popleft().result().to(home)
             try:
-                _write(piece, [data[place] for _, place in piece.layout()[0]], home)
+                _write(piece, [data[place] for _, place in piece.layout()[0]], home, unfinished)
             except ValueError as error:
                 raise ValueError(f"Cannot load {piece.name}: {error}") from error
             if index + READERS < len(work):
@@ -113,14 +114,44 @@ def transfer(work: list[Piece], device: torch.device | None) -> None:
             progress.update(sizes[index])
 
 
-def _write(piece: Piece, data: list[torch.Tensor], device: torch.device) -> None:
+def _is_crosswise(shard: torch.Tensor) -> bool:
+    """Whether the stack keeps as columns what the file has as rows."""
+    if isinstance(shard, NF4Tensor):
+        return shard._form == "transposed"
+    return shard.dim() == 3 and not shard.is_contiguous()
+
+
+def _write(
+    piece: Piece, data: list[torch.Tensor], device: torch.device, unfinished: list[torch.Tensor]
+) -> None:
     matrix, shard, rows = piece.matrix, piece.shard, (piece.start, piece.stop)
     place = slice(piece.row, piece.row + piece.stop - piece.start)
-    if not isinstance(shard, NF4Tensor):
+    if _is_crosswise(shard):
+        _write_across(shard, piece.row, matrix.values(data, *rows).to(device), unfinished)
+    elif not isinstance(shard, NF4Tensor):
         shard.view(as_matrix(tuple(shard.shape)))[place].copy_(matrix.values(data, *rows))
     elif matrix.fits(shard.row_format):
         shard.packed[place].copy_(matrix.packed(data, *rows, shard.row_format))
     else:
         # Rounded to the model's dtype first, as if the dense model had been loaded.
         values = matrix.values(data, *rows).to(device, shard.dtype)
-        shard.packed[place].copy_(to_nf4(values, **options_of(shard)).packed)
+        shard.packed[place].copy_(ops.quantize(values, shard.row_format))
+
+
+def _write_across(
+    stack: torch.Tensor, row: int, values: torch.Tensor, unfinished: list[torch.Tensor]
+) -> None:
+    """Blocks cross the file's rows, so an expert waits in `unfinished` until it is whole."""
+    height = stack.shape[1]
+    while len(values):
+        expert, first = divmod(row, height)
+        some, values = values[: height - first], values[height - first :]
+        row += len(some)
+        if first == 0:
+            unfinished[:] = [some.new_empty(stack.shape[:0:-1], dtype=stack.dtype)]
+        unfinished[0][:, first : first + len(some)] = some.T
+        if row % height == 0:
+            target, whole = stack[expert].T, unfinished.pop()
+            if isinstance(target, NF4Tensor):
+                target, whole = target.packed, ops.quantize(whole, target.row_format)
+            target.copy_(whole)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 
 import torch
 from torch import Tensor
 
 from shardq.format import NF4_VALUES
+from shardq.kernels import ops
 
 # Inputs that are rounded between two matrix products.
 TILE = 64
@@ -28,18 +30,26 @@ def round_in_turn(weights: Tensor, scales: Tensor, carry: Tensor) -> Tensor:
     """
     errors, scales, carry = weights.contiguous(), scales.contiguous(), carry.contiguous()
     codes = torch.empty_like(errors, dtype=torch.uint8)
+    step, table = round_tile, levels(errors.device)
+    if ops.backend(errors.device) == "triton":
+        step = importlib.import_module("shardq.kernels.triton.feedback").round_tile
     for start in range(0, len(errors), TILE):
         tile = slice(start, start + TILE)
         wanted = torch.addmm(errors[tile], carry[:start, tile].T, errors[:start])
-        round_tile(wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile])
+        step(wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile], table)
     return codes
 
 
 def round_tile(
-    wanted: Tensor, errors: Tensor, scales: Tensor, carry: Tensor, codes: Tensor
+    wanted: Tensor,
+    errors: Tensor,
+    scales: Tensor,
+    carry: Tensor,
+    codes: Tensor,
+    levels: tuple[Tensor, Tensor],
 ) -> None:
     """Fill `codes`, and subtract their values from `errors`. `wanted` is used up."""
-    values, midpoints = levels(wanted.device)
+    values, midpoints = levels
     # A block of zeros has the scale 0, and takes the code for 0.
     divisors = scales.masked_fill(scales == 0, torch.inf)
     rows = zip(wanted, errors, scales, divisors, carry, codes, strict=True)

@@ -113,14 +113,17 @@ def _read_scales(packed: Tensor, fmt: RowFormat) -> Tensor:
     return bits.masked_fill_(byte == 0, 0).view(torch.float32)
 
 
-def pack_rows(codes: Tensor, scales: Tensor, fmt: RowFormat) -> Tensor:
-    """Pack uint8 codes (rows, columns) and float32 scales (rows, blocks) without loss."""
+def pack_rows(codes: Tensor, scales: Tensor, fmt: RowFormat, exactly: bool = True) -> Tensor:
+    """Pack uint8 codes (rows, columns) and float32 scales (rows, blocks) without loss.
+
+    Unless `exactly`, a scale that finds no window is stored as zero.
+    """
     packed = codes.new_empty(len(codes), fmt.row_bytes)
     if packed.numel() == 0 or packed.is_meta:
         return packed
     packed[:, : fmt.scales_offset] = _pack_codes(codes)
     _write_scales(packed, scales.contiguous(), fmt)
-    if fmt.double_quant and not torch.equal(_read_scales(packed, fmt), scales):
+    if exactly and fmt.double_quant and not torch.equal(_read_scales(packed, fmt), scales):
         raise ValueError(
             "These block scales do not fit 8 bits exactly: they are too precise, or too far "
             "apart to share a row. Use double_quant=False."

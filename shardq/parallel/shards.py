@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from shardq import _world
-from shardq._compat.torch_internals import local_part
+from shardq._compat.torch_internals import is_strided, local_part
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,10 +23,11 @@ def first_index(tensor: torch.Tensor) -> int:
         return 0
     start, stop = 0, tensor.shape[0]
     mesh = tensor.device_mesh
-    for dim, placement in enumerate(tensor.placements):
+    # FSDP2 cuts what expert or tensor parallelism has left, though its mesh dimension is earlier.
+    for dim, placement in sorted(enumerate(tensor.placements), key=lambda p: is_strided(p[1])):
         if placement.is_replicate():
             continue
-        if type(placement) is not Shard or placement.dim != 0:
+        if not (type(placement) is Shard or is_strided(placement)) or placement.dim != 0:  # type: ignore[attr-defined]
             raise NotImplementedError(
                 f"Only weights sharded by rows can be loaded in place, not {tensor.placements}. "
                 "Load the model first, then apply tensor parallelism."

@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from shardq._compat.torch_internals import local_part, unwrap
-from shardq.format import RowFormat
+from shardq.quantize import loading
+from shardq.quantize.batches import Calibration
+from shardq.quantize.calibration import recode_
 from shardq.tensor import NF4Tensor, to_nf4
+from shardq.tensor.nf4 import as_swapped
 
 Filter = Callable[[nn.Module, str], bool]
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,6 +25,21 @@ _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 def _is_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
+
+
+def is_inputs_first(module: nn.Module, attribute: str) -> bool:
+    """Whether this weight is a stack shaped (experts, inputs, outputs)."""
+    # transformers marks such modules, except Llama 4's.
+    is_llama4 = any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
+    is_marked = getattr(module, "is_transposed", False) is True
+    return (is_llama4 or is_marked) and getattr(module, attribute).dim() == 3
+
+
+def token_tables(model: nn.Module) -> list[nn.Module]:
+    """The largest embeddings. The rest hold positions, which models reshape as they please."""
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm is None]
+    most = max((table.num_embeddings for table in tables), default=0)
+    return [table for table in tables if 2 * table.num_embeddings > most]
 
 
 def _weight_names(module: nn.Module) -> list[str]:
@@ -57,18 +76,49 @@ def default_filter(model: nn.Module) -> Filter:
     return accepts
 
 
-def targets(model: nn.Module, filter_fn: Filter | None = None) -> list[tuple[nn.Module, str, str]]:
+def targets(
+    model: nn.Module, filter_fn: Filter | None = None, quantize_embeddings: bool = False
+) -> list[tuple[nn.Module, str, str]]:
     """The (module, attribute, qualified name) of each weight that `quantize_` would convert."""
     accepts = filter_fn or default_filter(model)
+    tables = token_tables(model) if quantize_embeddings else []
     return [
         (module, weight, f"{name}.{weight}" if name else weight)
         for name, module in model.named_modules()
-        for weight in _weight_names(module)
+        for weight in (["weight"] if module in tables else _weight_names(module))
         if not isinstance(local_part(getattr(module, weight)), NF4Tensor) and accepts(module, name)
     ]
 
 
-def quantize_(model: Model, *, filter_fn: Filter | None = None, **options: Any) -> Model:
+def pack(dense: Tensor, swapped: bool, **options: Any) -> NF4Tensor:
+    return as_swapped(to_nf4(dense.mT, **options)) if swapped else to_nf4(dense, **options)
+
+
+def owners_of(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
+    """For each parameter's id, every (module, attribute) that holds it."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(id(param), []).append((module, attribute))
+    return owners
+
+
+def install(packed: NF4Tensor, owners: list[tuple[nn.Module, str]]) -> None:
+    weight = nn.Parameter(packed, requires_grad=False)
+    for module, attribute in owners:
+        setattr(module, attribute, weight)
+        loading.watch(module)
+
+
+def quantize_(
+    model: Model,
+    *,
+    filter_fn: Filter | None = None,
+    calibration: Calibration | None = None,
+    quantize_embeddings: bool = False,
+    experts_along_inputs: bool = True,
+    **options: Any,
+) -> Model:
     """Quantize and freeze the weights of `nn.Linear`, GPT-2's `Conv1D` and fused experts.
 
     Call it before `fully_shard`. It works on the meta device, and skips weights that are NF4.
@@ -78,21 +128,30 @@ def quantize_(model: Model, *, filter_fn: Filter | None = None, **options: Any) 
         filter_fn: `filter_fn(module, name)` says whether to convert one of those modules. The
             default skips output heads, tied weights, expert routers and PEFT adapters. A tied
             weight that is converted stays tied.
+        calibration: Batches, each a tensor of token ids or a dict of the model's inputs. Codes are
+            then chosen to keep the outputs for such inputs; see docs/calibration.md.
+        quantize_embeddings: Also convert the tables of token embeddings, and so a head that is
+            tied to one. A `filter_fn` is asked about them too.
+        experts_along_inputs: Block the experts that a model holds transposed along their inputs,
+            as all others are. False blocks them along their outputs, for an adapter that was
+            checkpointed on such a base.
         **options: Passed to `to_nf4`.
     """
-    RowFormat(0, **options)  # bad options fail even if there is nothing to convert
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(id(param), []).append((module, attribute))
-    for module, attribute, name in targets(model, filter_fn):
-        dense = getattr(module, attribute)
-        if isinstance(dense, NF4Tensor):  # tied to an earlier one
-            continue
+    to_nf4(torch.empty(0, device="meta"), **options)  # Bad options fail even with no weights.
+
+    def packed(module: nn.Module, attribute: str, name: str) -> NF4Tensor:
+        swapped = experts_along_inputs and is_inputs_first(module, attribute)
         try:
-            weight = nn.Parameter(to_nf4(dense, **options), requires_grad=False)
+            return pack(getattr(module, attribute), swapped, **options)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-        for owner, owned_as in owners[id(dense)]:
-            setattr(owner, owned_as, weight)
+
+    owners, chosen, ready = owners_of(model), targets(model, filter_fn, quantize_embeddings), {}
+    if calibration is not None:  # It runs the dense model, so nothing is replaced until the end.
+        ready = {name: packed(module, attribute, name) for module, attribute, name in chosen}
+        recode_(model, ready, calibration)
+    for module, attribute, name in chosen:
+        dense = getattr(module, attribute)
+        if not isinstance(dense, NF4Tensor):  # Otherwise it is tied to an earlier one.
+            install(ready[name] if ready else packed(module, attribute, name), owners[id(dense)])
     return model

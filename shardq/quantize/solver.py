@@ -21,7 +21,7 @@ from shardq.kernels import feedback, ops, reference, tables
 FEWEST_TOKENS = 32
 # Shares of an input's own mean square, and of the mean input's, that are added to the former.
 # They keep the solution from fitting the sample's accidents, which matter more in a small one.
-_OWN_DAMPING = 0.1
+_OWN_DAMPING = 0.2
 _SMALL_SAMPLE_DAMPING = 1.0
 _COMMON_DAMPING = 0.01
 

@@ -6,6 +6,7 @@ from shardq.tensor import (  # noqa: F401
     creation,
     fallback,
     fsdp,
+    grouped,
     pickling,
     views,
     writes,

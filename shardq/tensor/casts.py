@@ -21,6 +21,7 @@ from shardq.tensor.nf4 import (
     NF4Tensor,
     decode,
     handles,
+    is_reordered,
     own_rows,
 )
 
@@ -32,7 +33,7 @@ def _to_copy(
     func: Any, tensor: NF4Tensor, dtype: Any = None, memory_format: Any = None, **options: Any
 ) -> Tensor:
     reordered = memory_format not in (None, torch.preserve_format) and (
-        tensor._form == "transposed" or memory_format != torch.contiguous_format
+        is_reordered(tensor) or memory_format != torch.contiguous_format
     )
     if reordered or (dtype or tensor.dtype) not in LOGICAL_DTYPES:
         dense = decode(tensor, tensor.dtype)

@@ -13,7 +13,16 @@ from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.tensor.creation import concatenate, with_rows
 from shardq.tensor.fallback import refusal
-from shardq.tensor.nf4 import FUNCTIONS, OPERATORS, Handler, NF4Tensor, encode, handles, own_rows
+from shardq.tensor.nf4 import (
+    FUNCTIONS,
+    OPERATORS,
+    Handler,
+    NF4Tensor,
+    encode,
+    handles,
+    is_reordered,
+    own_rows,
+)
 
 aten = torch.ops.aten
 
@@ -68,8 +77,8 @@ def _python_cat(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any)
 class _PackedSize:
     """Sent in place of a shape, so that the receivers' `torch.empty` makes an NF4Tensor."""
 
-    def __init__(self, leading: Sequence[int], fmt: RowFormat, form: Any) -> None:
-        self.leading, self.fmt, self.form = leading, fmt, form
+    def __init__(self, leading: Sequence[int], fmt: RowFormat, form: Any, swapped: bool) -> None:
+        self.leading, self.fmt, self.form, self.swapped = leading, fmt, form, swapped
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,14 +87,15 @@ class _PackedSize:
         size = kwargs.get("size") or args[0]
         shape = (*size.leading, size.fmt.row_bytes)
         rows = torch.zeros(shape, dtype=torch.uint8, device=kwargs["device"])
-        return NF4Tensor(rows, size.fmt, kwargs["dtype"], size.form)
+        return NF4Tensor(rows, size.fmt, kwargs["dtype"], size.form, swapped=size.swapped)
 
 
 @handles(FUNCTIONS, Tensor.size)
 def _size(func: Any, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
     # With broadcast_from_rank0, the other ranks would receive packed bytes into dense tensors.
     if not args and not kwargs and torch_internals.called_by_state_dict_broadcast():
-        return _PackedSize(tuple(tensor._rows.shape[:-1]), tensor.row_format, tensor._form)
+        leading = tuple(tensor._rows.shape[:-1])
+        return _PackedSize(leading, tensor.row_format, tensor._form, tensor._swapped)
     return func(tensor, *args, **kwargs)
 
 
@@ -95,13 +105,12 @@ def _in_place(func: Any, *args: Any, **kwargs: Any) -> Any:
 
     def rows_of(tensor: Tensor) -> Tensor:
         if isinstance(tensor, NF4Tensor):
-            if tensor._form == "transposed" or not tensor.row_format.same_layout(
-                template.row_format
-            ):
+            alike = tensor._swapped == template._swapped and not is_reordered(tensor)
+            if not (alike and tensor.row_format.same_layout(template.row_format)):
                 raise refusal(func, "all its tensors must have one format, and not be transposed")
             return own_rows(tensor).contiguous()
         # DTensor pads a scatter with dense zeros for ranks that get no rows.
-        return encode(tensor, template.row_format)
+        return encode(tensor.mT if template._swapped else tensor, template.row_format)
 
     for target in torch_internals.instances(Tensor, args[0]):
         if not (
@@ -115,7 +124,7 @@ def _in_place(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _functional(func: Any, tensor: NF4Tensor, *args: Any) -> NF4Tensor:
-    if tensor._form != "plain" or tensor.dim() == 1:
+    if is_reordered(tensor) or tensor.dim() == 1:
         raise refusal(func, "only a weight with rows, not transposed, can be gathered")
     rows = func(own_rows(tensor).contiguous(), *args)
     return with_rows(

@@ -16,9 +16,11 @@ from shardq.tensor.nf4 import (
     LOGICAL_DTYPES,
     OPERATORS,
     NF4Tensor,
+    as_swapped,
     decode,
-    encode,
+    encode_like,
     handles,
+    is_reordered,
     own_rows,
 )
 from shardq.tensor.views import stored_dim
@@ -28,15 +30,14 @@ aten = torch.ops.aten
 
 def with_rows(source: NF4Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> NF4Tensor:
     """A tensor like `source`, given rows in the format of `own_rows(source)`."""
-    return NF4Tensor(rows, source.row_format, dtype or source.dtype, source._form)
+    dtype = dtype or source.dtype
+    return NF4Tensor(rows, source.row_format, dtype, source._form, swapped=source._swapped)
 
 
 @handles(OPERATORS, aten.clone.default)
 def _clone(func: Any, tensor: NF4Tensor, memory_format: Any = None) -> Tensor:
     keeps_strides = memory_format in (None, torch.preserve_format)
-    if not keeps_strides and (
-        tensor._form == "transposed" or memory_format != torch.contiguous_format
-    ):
+    if not keeps_strides and (is_reordered(tensor) or memory_format != torch.contiguous_format):
         # Packed rows cannot lie in another order.
         return on_dense_values(func, tensor, memory_format=memory_format)
     return with_rows(tensor, own_rows(tensor).clone(memory_format=torch.contiguous_format))
@@ -48,15 +49,19 @@ def _new_zeros(func: Any, tensor: NF4Tensor, size: Sequence[int], **options: Any
     dtype = options.pop("dtype", None) or tensor.dtype
     if dtype not in LOGICAL_DTYPES or len(size) == 0:
         return func(tensor._rows, size, dtype=dtype, **options)
+    swapped = tensor._swapped and len(size) > 2
+    if swapped:
+        size = [*size[:-2], size[-1], size[-2]]
     fmt = tensor._format.with_columns(size[-1])
     rows = aten.new_zeros.default(tensor._rows, [*size[:-1], fmt.row_bytes], **options)
-    return NF4Tensor(rows, fmt, dtype)
+    zeros = NF4Tensor(rows, fmt, dtype)
+    return as_swapped(zeros) if swapped else zeros
 
 
 @handles(OPERATORS, aten.zeros_like.default, aten.empty_like.default)
 def _zeros_like(func: Any, tensor: NF4Tensor, memory_format: Any = None, **options: Any) -> Tensor:
     dtype = options.get("dtype") or tensor.dtype
-    reordered = tensor._form == "transposed" and memory_format == torch.contiguous_format
+    reordered = is_reordered(tensor) and memory_format == torch.contiguous_format
     if dtype not in LOGICAL_DTYPES or reordered:
         return _new_zeros(aten.new_zeros.default, tensor, tensor.shape, **options)
     options.pop("dtype", None)
@@ -67,10 +72,7 @@ def _zeros_like(func: Any, tensor: NF4Tensor, memory_format: Any = None, **optio
 @handles(OPERATORS, aten.ones_like.default)
 def _ones_like(func: Any, tensor: NF4Tensor, **options: Any) -> Tensor:
     dense = func(tensor._rows.new_empty(tensor.shape, dtype=tensor.dtype), **options)
-    if dense.dtype not in ops.DTYPES:
-        return dense
-    fmt = tensor._format.with_columns(dense.shape[-1])
-    return NF4Tensor(encode(dense, fmt), fmt, dense.dtype)
+    return encode_like(dense, tensor) if dense.dtype in ops.DTYPES else dense
 
 
 def _join_columns(pieces: Sequence[NF4Tensor], width: int, dtype: torch.dtype) -> NF4Tensor:
@@ -87,7 +89,8 @@ def _join_columns(pieces: Sequence[NF4Tensor], width: int, dtype: torch.dtype) -
         codes = F.pad(codes, (0, width - codes.shape[1]), value=ZERO_CODE)
         scales = F.pad(scales, (0, fmt.blocks - scales.shape[1]))
         packed[some] = reference.pack_rows(codes, scales, fmt)
-    return NF4Tensor(packed.view(*leading, fmt.row_bytes), fmt, dtype, first._form)
+    rows = packed.view(*leading, fmt.row_bytes)
+    return NF4Tensor(rows, fmt, dtype, first._form, swapped=first._swapped)
 
 
 def _adds_nothing(piece: Tensor, to: Tensor, dim: int) -> bool:
@@ -137,6 +140,10 @@ def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @handles(OPERATORS, aten.constant_pad_nd.default)
 def _pad(func: Any, tensor: NF4Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     left, right, *leading = pad or (0, 0)
+    if value == 0 and tensor._form == "transposed" and tensor._swapped:
+        left, right, top, bottom, *leading = (*pad, *[0] * (4 - len(pad)))
+        padded = _pad(func, tensor.mT, [top, bottom, left, right, *leading])  # type: ignore[arg-type]
+        return as_swapped(padded) if isinstance(padded, NF4Tensor) else padded.mT.contiguous()
     if value != 0 or tensor._form != "plain" or left != 0 or right < 0:
         return on_dense_values(func, tensor, pad, value)
     if right:
@@ -156,7 +163,8 @@ def _index_select(func: Any, tensor: NF4Tensor, dim: int, index: Tensor) -> Tens
 def _index(func: Any, tensor: NF4Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     masks = (torch.bool, torch.uint8)
     used = sum(i.dim() if i is not None and i.dtype in masks else 1 for i in indices)
-    if tensor._form != "plain" or used >= tensor.dim():
+    whole = 2 if tensor._form == "transposed" else 1  # The last dimensions, which stay as they are.
+    if tensor._form == "flat" or used > tensor.dim() - whole:
         return on_dense_values(func, tensor, indices)
     return with_rows(tensor, func(own_rows(tensor), indices).contiguous())
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from shardq._compat import torch_internals
 from shardq.format import ceil_div
+from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
 
 _checked: WeakSet[nn.Module] = WeakSet()
@@ -90,9 +91,11 @@ def _post_all_gather(
     shard: NF4Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
 ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
     if out is None:  # The first gather; see [Note: gathered storage].
-        return NF4Tensor(gathered, shard._format, dtype), ()
+        return with_rows(shard, gathered, dtype), ()
     out = torch_internals.local_part(out)
-    if type(out) is NF4Tensor and not out._format.same_layout(shard._format):
+    if type(out) is NF4Tensor and not (
+        out._format.same_layout(shard._format) and out._form == shard._form
+    ):
         raise RuntimeError(
             f"A sharded NF4 weight changed from {out._format} to {shard._format} after its first "
             "forward. Load with assign=False, or load before the first forward."

@@ -166,7 +166,7 @@ def linear_nf4(input: Tensor, weight: NF4Tensor, bias: Tensor | None = None) -> 
     if weight.dtype != input.dtype and input.is_floating_point():
         if type(weight) is NF4Tensor and not torch.compiler.is_compiling():
             fields = (weight._format, input.dtype, weight._form, weight._window)
-            weight = NF4Tensor(weight._rows, *fields)
+            weight = NF4Tensor(weight._rows, *fields, weight._swapped)
         else:
             weight = torch_internals.to_copy(weight, dtype=input.dtype)
     return F.linear(input, weight, None if bias is None else bias.to(input.dtype))
@@ -214,4 +214,6 @@ def _bmm(func: Any, left: Tensor, right: Tensor) -> Tensor:
     result = None
     if right.dim() == left.dim() == 3 and right.stride(0) == 0 and 0 < len(right) == len(left):
         result = _matmul(left, right[0])
+    elif isinstance(right, NF4Tensor) and right._swapped:
+        right = right.mT.mT  # This view decodes without a transposing copy.
     return on_dense_values(func, left, right) if result is None else result

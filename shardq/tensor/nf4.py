@@ -4,6 +4,11 @@ Vocabulary. A tensor's *rows* are its one inner tensor: uint8, with the weight's
 dimensions and then the bytes of a row. Views share rows and differ in two ways. Their *form*
 is plain, transposed (the last two dimensions swapped) or flat (one dimension). Their *window*,
 if any, is the (start, width) of the columns they show; it starts on a block edge.
+
+[Note: swapped stacks] Some models hold their experts as (experts, inputs, outputs). Blocks belong
+along the inputs, so such a stack is the transposed form of rows shaped (experts, outputs, bytes).
+FSDP2 takes only contiguous parameters, so it is marked *swapped*, which gives it a contiguous
+tensor's strides. Its flat view carries the mark too, to remember the order of its elements.
 """
 
 from __future__ import annotations
@@ -41,7 +46,7 @@ def handles(table: dict[Any, Handler], *operations: Any) -> Callable[[Handler], 
 
 
 def _geometry(
-    rows: Tensor, fmt: RowFormat, form: Form, window: Window | None
+    rows: Tensor, fmt: RowFormat, form: Form, window: Window | None, swapped: bool
 ) -> tuple[list[int], list[int] | None]:
     """The shape and strides that the same view of a dense tensor would have."""
     shape = [*rows.shape[:-1], fmt.columns if window is None else window[1]]
@@ -54,6 +59,8 @@ def _geometry(
         strides = [*(s // fmt.row_bytes * fmt.columns for s in rows.stride()[:-1]), 1]
     if form == "transposed":
         shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+    if swapped and window is None and rows.is_contiguous():
+        strides[-2:] = max(1, shape[-1]), 1
     return shape, strides
 
 
@@ -64,6 +71,7 @@ class NF4Tensor(Tensor):
     _format: RowFormat
     _form: Form
     _window: Window | None
+    _swapped: bool
 
     @staticmethod
     def __new__(
@@ -73,15 +81,18 @@ class NF4Tensor(Tensor):
         dtype: torch.dtype,
         form: Form = "plain",
         window: Window | None = None,
+        swapped: bool = False,
     ) -> NF4Tensor:
-        shape, strides = _geometry(rows, fmt, form, window)
+        swapped = swapped and form != "plain" and rows.dim() > 2
+        shape, strides = _geometry(rows, fmt, form, window, swapped)
         self = torch_internals.make_wrapper(cls, shape, strides, dtype, rows.device)
         torch_internals.forbid_data_pointer(self)
         self._rows, self._format, self._form, self._window = rows, fmt, form, window
+        self._swapped = swapped
         ops.prepare(rows)
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @classmethod
@@ -159,7 +170,7 @@ class NF4Tensor(Tensor):
         return twin
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_rows"], (self._format, self.dtype, self._form, self._window)
+        return ["_rows"], (self._format, self.dtype, self._form, self._window, self._swapped)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -229,6 +240,16 @@ def own_rows(tensor: NF4Tensor) -> Tensor:
     return packed.view(*tensor._rows.shape[:-1], fmt.row_bytes)
 
 
+def is_reordered(tensor: NF4Tensor) -> bool:
+    """Whether a contiguous copy of `tensor` would have to be dense."""
+    return tensor._form == "transposed" and not tensor._swapped
+
+
+def as_swapped(stack: NF4Tensor) -> NF4Tensor:
+    """`stack.mT` with contiguous strides. See [Note: swapped stacks]."""
+    return NF4Tensor(own_rows(stack), stack.row_format, stack.dtype, "transposed", swapped=True)
+
+
 def decode(tensor: NF4Tensor, dtype: torch.dtype) -> Tensor:
     fmt = tensor._format
     dense = ops.dequantize(fold(tensor._rows), fmt, dtype)
@@ -236,7 +257,9 @@ def decode(tensor: NF4Tensor, dtype: torch.dtype) -> Tensor:
         dense = dense.view(*tensor._rows.shape[:-1], fmt.columns)
     if tensor._window is not None:
         dense = dense.narrow(-1, *tensor._window).clone(memory_format=torch.contiguous_format)
-    if tensor._form == "transposed":
+    if tensor._swapped:
+        dense = dense.mT.contiguous()
+    elif tensor._form == "transposed":
         return dense.mT
     return dense.flatten() if tensor._form == "flat" else dense
 
@@ -244,6 +267,15 @@ def decode(tensor: NF4Tensor, dtype: torch.dtype) -> Tensor:
 def encode(dense: Tensor, fmt: RowFormat) -> Tensor:
     """The rows of a dense tensor."""
     return ops.quantize(fold(dense), fmt).view(*dense.shape[:-1], fmt.row_bytes)
+
+
+def encode_like(dense: Tensor, like: NF4Tensor) -> NF4Tensor:
+    """`dense`, of any shape, with the options of `like`, and swapped if that is."""
+    if like._swapped and dense.dim() > 2:
+        fmt = like._format.with_columns(dense.shape[-2])
+        return as_swapped(NF4Tensor(encode(dense.mT, fmt), fmt, dense.dtype))
+    fmt = like._format.with_columns(dense.shape[-1])
+    return NF4Tensor(encode(dense, fmt), fmt, dense.dtype)
 
 
 def to_nf4(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardq.format import FORMAT_VERSION, LATEST_VERSION, TABLES, RowFormat
-from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, from_packed, handles
+from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, as_swapped, from_packed, handles
 
 
 def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor:
@@ -29,8 +29,12 @@ def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor
         table,
     )
     tensor: Tensor = from_packed(packed, shape, fields["dtype"], fmt)
-    if fields["form"] != "plain":
-        tensor = tensor.mT if fields["form"] == "transposed" else tensor.view(-1)
+    if fields.get("swapped"):
+        tensor = as_swapped(tensor)  # type: ignore[arg-type]
+    elif fields["form"] == "transposed":
+        tensor = tensor.mT
+    if fields["form"] == "flat":
+        tensor = tensor.view(-1)
     return torch.nn.Parameter(tensor, requires_grad=False) if fields["parameter"] else tensor
 
 
@@ -54,6 +58,10 @@ def _reduce(func: Any, tensor: NF4Tensor, protocol: int) -> tuple[Any, ...]:
         "form": tensor._form,
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
-    if fmt.version > FORMAT_VERSION:
+    if tensor._swapped:
+        fields["swapped"] = True
+    # A reader of version 1 ignores "swapped", which only in a flat view changes the values.
+    version = LATEST_VERSION if tensor._swapped and tensor._form == "flat" else fmt.version
+    if version > FORMAT_VERSION:
         fields["table"] = fmt.table
-    return _rebuild_nf4, (fmt.version, packed, fields)
+    return _rebuild_nf4, (version, packed, fields)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardq._compat import torch_internals
 from shardq.tensor.fallback import refusal
-from shardq.tensor.nf4 import OPERATORS, Form, NF4Tensor, Window, handles
+from shardq.tensor.nf4 import OPERATORS, Form, NF4Tensor, Window, handles, is_reordered
 
 aten = torch.ops.aten
 
@@ -19,7 +19,8 @@ aten = torch.ops.aten
 def _view(
     source: NF4Tensor, rows: Tensor, form: Form | None = None, window: Window | None = None
 ) -> NF4Tensor:
-    fields = (source._format, source.dtype, form or source._form, window or source._window)
+    form, window = form or source._form, window or source._window
+    fields = (source._format, source.dtype, form, window, source._swapped)
     if torch.is_inference_mode_enabled() == source.is_inference():
         return NF4Tensor(rows, *fields)
     # Autograd ties a view to its source's version counter, which inference tensors lack.
@@ -147,7 +148,14 @@ def _stored_shape(tensor: NF4Tensor, shape: Sequence[int]) -> list[int]:
 @handles(OPERATORS, aten.view.default, torch_internals.unsafe_view)
 def _reshape(func: Any, tensor: NF4Tensor, size: Sequence[int]) -> NF4Tensor:
     shape = torch.empty(tensor.shape, device="meta").view(size).shape
-    if tensor._form == "transposed":
+    if tensor._swapped and tensor._window is None:
+        if len(shape) == 1:
+            return _view(tensor, tensor._rows, "flat")
+        if shape[-2:] == (tensor._format.columns, tensor._rows.shape[-2]):
+            rows = tensor._rows.view(*shape[:-2], *tensor._rows.shape[-2:])
+            return _view(tensor, rows, "transposed")
+        fits = False
+    elif tensor._form == "transposed":
         fits = shape[-2:] == tensor.shape[-2:]
     elif len(shape) == 1 and tensor._window is None:
         # FSDP2 and DDP flatten parameters. A 1-D weight turns flat too, so that DDP sees it.
@@ -189,15 +197,18 @@ def _as_strided(
     """Keep the first rows. FSDP2 drops a gathered weight's padding this way."""
     rows, fmt = tensor._rows, tensor._format
     wanted = torch.empty_strided(size, stride, device="meta")
+    # Of a swapped stack, only whole matrices can be kept.
+    whole = (fmt.columns, rows.shape[-2]) if tensor._swapped else (fmt.columns,)
     if not (
         tensor.is_contiguous()
         and tensor._window is None
-        and tensor._form != "transposed"
+        and not is_reordered(tensor)
         and not storage_offset
         and wanted.is_contiguous()
-        and wanted.shape[-1:] == (fmt.columns,)
+        and wanted.shape[-len(whole) :] == whole
         and wanted.numel() <= tensor.numel()
     ):
         raise refusal(func, "the result is not the first rows of the weight")
-    kept = rows.view(-1)[: math.prod(size[:-1]) * fmt.row_bytes]
-    return _view(tensor, kept.view(*size[:-1], fmt.row_bytes), "plain")
+    stored = (*size[: -len(whole)], *rows.shape[-len(whole) :])
+    kept = rows.view(-1)[: math.prod(stored)].view(stored)
+    return _view(tensor, kept, "transposed" if tensor._swapped else "plain")

@@ -12,12 +12,14 @@ from torch import Tensor
 from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
+from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import (
     FUNCTIONS,
     OPERATORS,
     NF4Tensor,
     decode,
     encode,
+    encode_like,
     fold,
     handles,
     own_rows,
@@ -81,12 +83,21 @@ def _exact_rows(source: NF4Tensor, fmt: RowFormat) -> Tensor | None:
     return packed.view(*rows.shape[:-1], fmt.row_bytes)
 
 
+def _same_order(a: NF4Tensor, b: NF4Tensor) -> bool:
+    """Whether an element has the same place in the rows of both."""
+    if a._form == b._form == "flat" and (a._swapped or b._swapped):
+        return a._swapped == b._swapped and a._rows.shape[-2] == b._rows.shape[-2]
+    return a._form == b._form
+
+
 def _quantize_into(target: NF4Tensor, dense: Tensor) -> None:
     dtype = target.dtype if target.dtype in ops.DTYPES else torch.float32
     dense = dense.detach().to(target.device).to(dtype).expand(target.shape)
+    fmt = target.row_format
     if target._form == "transposed":
         dense = dense.mT
-    fmt = target.row_format
+    elif target._swapped:
+        dense = dense.reshape(-1, fmt.columns, target._rows.shape[-2]).mT
     store_rows(target, encode(dense.reshape(*target._rows.shape[:-1], fmt.columns), fmt))
 
 
@@ -104,7 +115,7 @@ def _copy(func: Any, target: Tensor, source: Tensor | float, non_blocking: bool 
     if target.is_meta or target.numel() == 0:
         return target
     if isinstance(source, NF4Tensor):
-        rows = _exact_rows(source, target.row_format) if source._form == target._form else None
+        rows = _exact_rows(source, target.row_format) if _same_order(source, target) else None
         if rows is not None:
             if target._form == "flat":
                 rows = rows.reshape(target._rows.shape)
@@ -159,10 +170,10 @@ def _stay_frozen(func: Any, tensor: NF4Tensor, requires_grad: bool = True) -> An
 def _set_data(func: Any, tensor: NF4Tensor, value: Tensor) -> None:
     if not isinstance(value, NF4Tensor):
         _warn_merge()
-        fmt = tensor._format.with_columns(value.shape[-1])
         dense = value.detach() if value.dtype in ops.DTYPES else value.detach().float()
-        value = NF4Tensor(encode(dense, fmt), fmt, value.dtype)
+        packed = encode_like(dense, tensor)
+        value = with_rows(packed, packed._rows, value.dtype)
     # torch moves only the outer tensor's metadata.
     func(tensor, value)
     tensor._rows, tensor._format = value._rows, value._format
-    tensor._form, tensor._window = value._form, value._window
+    tensor._form, tensor._window, tensor._swapped = value._form, value._window, value._swapped

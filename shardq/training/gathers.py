@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shardq._compat import torch_internals
+from shardq.parallel.experts import stays
 from shardq.tensor.nf4 import NF4Tensor
 
 
@@ -27,7 +28,7 @@ def gather_into_shared_memory(model: nn.Module) -> None:
 def _gathered_bytes(parameter: DTensor) -> int:
     shard = torch_internals.local_part(parameter)
     if isinstance(shard, NF4Tensor):
-        return parameter.numel() // parameter.shape[-1] * shard.row_format.row_bytes
+        return parameter.numel() // shard.row_format.columns * shard.row_format.row_bytes
     # Until it is reduced, a trained weight also has a whole gradient, in float32.
     return parameter.numel() * (parameter.element_size() + 4 * parameter.requires_grad)
 
@@ -55,8 +56,10 @@ class Gathers:
         # Neighbouring blocks may be gathered together, as one unit.
         sharded = (block for block in self._blocks if isinstance(block, FSDPModule))
         groups = [list(unit) for _, unit in groupby(sharded, torch_internals.fsdp_unit_of)]
+        homes = [[m for block in group for m in block.modules() if stays(m)] for group in groups]
+        apart = {p for own in homes for experts in own for p in experts.parameters()}
         shards = [
-            [p for block in group for p in block.parameters() if isinstance(p, DTensor)]
+            [p for b in group for p in b.parameters() if isinstance(p, DTensor) and p not in apart]
             for group in groups
         ]
         if not any(shards):
@@ -65,8 +68,9 @@ class Gathers:
         self._mesh = next(p.device_mesh for own in shards for p in own)
         self.unit_bytes = max(sum(map(_gathered_bytes, own)) for own in shards)
         self._releasing = list(filter(torch_internals.reshards_after_forward, units))
-        for before, after in pairwise(units):
-            before.set_modules_to_forward_prefetch([after])
+        for index, unit in enumerate(units):
+            own = [experts for experts in homes[index] if isinstance(experts, FSDPModule)]
+            unit.set_modules_to_forward_prefetch([*own[:1], *units[index + 1 : index + 2]])
         # Left alone, backward would also gather the head and the embeddings, and use neither.
         root = next(m for m in self._model.modules() if isinstance(m, FSDPModule))
         if root is not units[0]:

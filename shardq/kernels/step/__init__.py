@@ -37,14 +37,21 @@ def has_triton(device: torch.device, dtype: torch.dtype) -> bool:
 def _kernels(device: torch.device, dtype: torch.dtype) -> Any:
     if not has_triton(device, dtype):
         return reference
-    fast, kernels = importlib.import_module("shardq.kernels.triton.step"), SimpleNamespace()
+    return twins_of(reference, "shardq.kernels.triton.step")
+
+
+def twins_of(slow: Any, package: str) -> Any:
+    """The functions of a package of Triton kernels, with those of `slow` to fall back on."""
+    fast, kernels = importlib.import_module(package), SimpleNamespace()
     for name in fast.__all__:
-        setattr(kernels, name, _giving_way(kernels, name, getattr(fast, name)))
+        setattr(kernels, name, _giving_way(kernels, name, getattr(fast, name), getattr(slow, name)))
     return kernels
 
 
-def _giving_way(kernels: Any, name: str, fast: Callable[..., Any]) -> Callable[..., Any]:
-    """`fast`, until it fails to build for this card; from then on the reference."""
+def _giving_way(
+    kernels: Any, name: str, fast: Callable[..., Any], slow: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`fast`, until it fails to build for this card; from then on `slow`."""
 
     def call(*args: Any) -> Any:
         try:
@@ -52,8 +59,8 @@ def _giving_way(kernels: Any, name: str, fast: Callable[..., Any]) -> Callable[.
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 (compilers raise many kinds)
-            result = getattr(reference, name)(*args)  # A fault of the caller's is raised here.
-            setattr(kernels, name, getattr(reference, name))
+            result = slow(*args)  # A fault of the caller's is raised here.
+            setattr(kernels, name, slow)
             warnings.warn(
                 f"The Triton kernel {name} failed ({str(error).strip()[-200:]}). "
                 "Plain torch takes its place, which is slower.",

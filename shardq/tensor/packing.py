@@ -1,0 +1,60 @@
+"""How a weight is packed, and changing that in place so that it can take stored bytes exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from shardq._compat import fsdp_internals
+from shardq._compat.torch_internals import local_part
+from shardq.format import RowFormat
+from shardq.tensor.nf4 import NF4Tensor, as_swapped
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A `RowFormat` for any shape, and whether the weight is swapped ([Note: swapped stacks])."""
+
+    block_size: int = 64
+    scaler_block_size: int = 256
+    double_quant: bool = True
+    search: bool = True
+    table: str = "nf4"
+    swapped: bool = False
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Packing | None:
+        """None for a dense weight."""
+        shard = local_part(weight)
+        if not isinstance(shard, NF4Tensor):
+            return None
+        fields = asdict(shard._format)
+        del fields["columns"]
+        return cls(**fields, swapped=shard._swapped)
+
+    def same_kind(self, other: Packing) -> bool:
+        """Whether they differ at most in the options of `to_nf4`, which are the user's choice."""
+        return (self.table, self.swapped) == (other.table, other.swapped)
+
+    def row_format(self, shape: Sequence[int]) -> RowFormat:
+        options = self.block_size, self.scaler_block_size, self.double_quant, self.search
+        return RowFormat(shape[-2 if self.swapped else -1], *options, self.table)
+
+    def rows_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        leading = (*shape[:-2], shape[-1]) if self.swapped else shape[:-1]
+        return (*leading, self.row_format(shape).row_bytes)
+
+    def wrap(self, rows: Tensor, shape: Sequence[int], dtype: torch.dtype) -> NF4Tensor:
+        """The weight of this shape that `rows` hold."""
+        weight = NF4Tensor(rows, self.row_format(shape), dtype)
+        return as_swapped(weight) if self.swapped else weight
+
+
+def repack_(parameter: Tensor, packing: Packing) -> None:
+    """Turn a packed parameter, sharded or not, into zeros that are packed as `packing`."""
+    with fsdp_internals.changing_bytes(parameter) as shard:
+        rows = torch.zeros(packing.rows_shape(shard.shape), dtype=torch.uint8, device=shard.device)
+        shard.data = packing.wrap(rows, shard.shape, shard.dtype)
