@@ -1,26 +1,31 @@
 """Weight error, perplexity and KL divergence from the dense model, beside bitsandbytes.
 
-Every variant is decoded and run in fp32, so that only the stored weights differ. The default text
-is the Python language reference that ships with the interpreter, and varies with its version.
+Every variant is decoded and run in fp32, so that only the stored weights differ. Calibration sees
+one part of the Python language reference, which ships with the interpreter and varies with its
+version. The measures are taken on another part of it, and on licences.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import texts
 from benchmarks.kernels import BASELINE, codec
 from benchmarks.report import Report, default_device, parser, ratio
+from shardq import quantize_
 from shardq.convert import targets
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2")
-VARIANTS = (BASELINE, "shardq", "shardq-no-search")
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", "EleutherAI/pythia-70m")
+CALIBRATED = "shardq-calibrated"
+VARIANTS = (BASELINE, "shardq", "shardq-no-search", CALIBRATED)
 
 
 def round_trip(variant: str, module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
@@ -31,80 +36,92 @@ def round_trip(variant: str, module: nn.Module, weight: torch.Tensor) -> torch.T
     return dequantize(quantize(weight))
 
 
-def log_probabilities(model: nn.Module, window: torch.Tensor) -> torch.Tensor:
-    return model(window[None, :-1], use_cache=False).logits[0].log_softmax(-1)
+@torch.no_grad()
+def decoded_weights(
+    variant: str, model: nn.Module, calibration: Sequence[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The values that `variant` gives the weights of `model`, which stays as it is."""
+    if variant != CALIBRATED:
+        return {name: round_trip(variant, m, getattr(m, key)) for m, key, name in targets(model)}
+    packed = quantize_(copy.deepcopy(model), calibration=calibration)
+    return {name: packed.get_parameter(name).dequantize() for _, _, name in targets(model)}
 
 
 def standard_error(samples: list[float]) -> float | None:
     return statistics.stdev(samples) / math.sqrt(len(samples)) if len(samples) > 1 else None
 
 
+def states(model: nn.Module, windows: torch.Tensor) -> list[torch.Tensor]:
+    """What the head is given, which is far smaller than what it returns."""
+    return [model.base_model(ids[None, :-1], use_cache=False)[0][0] for ids in windows]
+
+
 @torch.no_grad()
-def measure(report: Report, name: str, text: str, windows: int, length: int) -> None:
+def measure(
+    report: Report,
+    name: str,
+    variants: Sequence[str],
+    calibration: torch.Tensor,
+    held_out: dict[str, torch.Tensor],
+) -> None:
     device = default_device()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
-    ids = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
-    if len(ids) < windows * (length + 1):
-        raise ValueError(f"The text has {len(ids)} tokens, too few for {windows} x {length}.")
-    starts = torch.linspace(0, len(ids) - length - 1, windows).long()
-    samples = [ids[start : start + length + 1].to(device) for start in starts]
-
-    modules, parameters = zip(*((m, getattr(m, a)) for m, a, _ in targets(model)), strict=True)
-    weights = {"dense": [parameter.data for parameter in parameters]}
-    for variant in VARIANTS:
-        weights[variant] = list(
-            map(round_trip, [variant] * len(modules), modules, weights["dense"])
-        )
-
-    losses: dict[str, list[float]] = {variant: [] for variant in weights}
-    divergences: dict[str, list[float]] = {variant: [] for variant in weights}
-    for window in samples:
-        for variant, values in weights.items():
-            for parameter, value in zip(parameters, values, strict=True):
-                parameter.data = value
-            predicted = log_probabilities(model, window)
-            if variant == "dense":
-                reference = predicted
-            losses[variant].append(float(nn.functional.nll_loss(predicted, window[1:])))
-            kl = nn.functional.kl_div(predicted, reference, reduction="batchmean", log_target=True)
-            divergences[variant].append(float(kl))
-
-    energy = sum(float(weight.square().sum()) for weight in weights["dense"])
-    errors = {}
-    for variant, values in weights.items():
-        pairs = zip(values, weights["dense"], strict=True)
-        errors[variant] = math.sqrt(sum(float((a - b).square().sum()) for a, b in pairs) / energy)
-    for variant in weights:
-        row = {
-            "weights": variant,
-            "weight error": errors[variant],
-            "error / bitsandbytes": ratio(errors[variant], errors[BASELINE]),
-            "perplexity": math.exp(statistics.mean(losses[variant])),
-            "KL": statistics.mean(divergences[variant]),
-            "KL standard error": standard_error(divergences[variant]),
-        }
+    dense = {key: model.get_parameter(key).clone() for _, _, key in targets(model)}
+    energy = sum(float(weight.square().sum()) for weight in dense.values())
+    head, held_out = model.get_output_embeddings(), {k: v.to(device) for k, v in held_out.items()}
+    exact = {kind: states(model, windows) for kind, windows in held_out.items()}
+    baseline: dict[str, float] = {}
+    for variant in dict.fromkeys([BASELINE, *variants]):
+        model.load_state_dict(dense, strict=False)
+        weights = decoded_weights(variant, model, calibration.split(2))
+        error = sum(float((weights[key] - dense[key]).square().sum()) for key in dense)
+        model.load_state_dict(weights, strict=False)
+        del weights
+        row = {"weights": variant, "weight error": math.sqrt(error / energy)}
+        for kind, windows in held_out.items():
+            divergences, rises = [], []
+            for ids, ours, theirs in zip(windows, states(model, windows), exact[kind], strict=True):
+                ours, theirs = head(ours).log_softmax(-1), head(theirs).log_softmax(-1)
+                kl = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+                divergences.append(float(kl))
+                rises.append(float(nn.functional.nll_loss(ours - theirs, ids[1:])))
+            kl = statistics.mean(divergences)
+            row |= {
+                f"{kind}: KL": kl,
+                f"{kind}: standard error": standard_error(divergences),
+                f"{kind}: KL / bitsandbytes": ratio(kl, baseline.setdefault(kind, kl)),
+                f"{kind}: perplexity / dense": math.exp(statistics.mean(rises)),
+            }
         report.add(name, row)
 
 
 def main() -> None:
     cli = parser(__doc__)
     cli.add_argument("--models", nargs="+", default=MODELS)
-    cli.add_argument("--text", type=Path, help="a text file to use instead")
-    cli.add_argument("--windows", type=int, default=16)
+    cli.add_argument("--variants", nargs="+", default=VARIANTS, choices=VARIANTS)
+    cli.add_argument("--text", type=Path, help="a text file to use in place of the licences")
+    cli.add_argument("--windows", type=int, default=8)
+    cli.add_argument("--calibrate", type=int, default=64, help="windows to calibrate on")
     cli.add_argument("--length", type=int, default=512)
     args = cli.parse_args()
 
-    # Several topics repeat one section.
-    text = args.text.read_text() if args.text else "\n".join(dict.fromkeys(topics.values()))
+    parts = texts.reference()
+    other = args.text.read_text() if args.text else texts.licences()
     report = Report("quality", args.out)
     report.notes.append(
-        f"{args.windows} evenly spaced windows of {args.length} tokens from "
-        f"{args.text or 'pydoc_data.topics'}. NF4, blocks of 64, double quantization, on the "
-        "weights that quantize_ converts. KL is in nats a token."
+        f"Calibrated on {args.calibrate} windows of {args.length} tokens, and measured on "
+        f"{args.windows} of the same kind and of {args.text or 'licences'}. NF4, blocks of 64, "
+        "double quantization, on the weights that quantize_ converts. KL is in nats a token."
     )
     for name in args.models:
         with report.attempt(name):
-            measure(report, name, text, args.windows, args.length)
+            tokenizer = AutoTokenizer.from_pretrained(name)
+            calibration = texts.windows(tokenizer, parts["training"], args.calibrate, args.length)
+            held_out = {
+                kind: texts.windows(tokenizer, text, args.windows, args.length)
+                for kind, text in (("same kind", parts["held out"]), ("other kind", other))
+            }
+            measure(report, name, args.variants, calibration, held_out)
     report.finish()
 
 

@@ -150,7 +150,7 @@ def _training(add: Callable[..., None]) -> None:
 def _adapter(add: Callable[..., None]) -> None:
     add("--adapter", "continue from this PEFT adapter: a folder or a hub id", metavar="DIR")
     add("--lora-rank", "the adapter's rank", type=_POSITIVE, default=16)
-    add("--expert-rank", "the rank on experts (default: --lora-rank)", type=_POSITIVE)
+    add("--expert-rank", "the rank on experts; 0 for none (default: --lora-rank)", type=_WHOLE)
     add("--lora-alpha", "the adapter's alpha (default: twice the rank)", type=_POSITIVE)
     add("--lora-targets", "layers to adapt (default: all-linear, experts included)", **_NAMES)
     add(

@@ -1,100 +1,120 @@
-"""The run's folder: who may write to it, its checkpoints and its metrics."""
+"""The run's folder: who may write to it, and its checkpoints."""
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from shardq import _world
-from shardq.checkpoint import CheckpointError, is_complete, load_checkpoint, save_checkpoint
+from shardq.checkpoint import CheckpointError, is_complete, load_checkpoint, save_checkpoint, values
+from shardq.checkpoint import folder as checkpoint_folder
+from shardq.finetune import lock
+from shardq.finetune.console import say
+from shardq.finetune.files import Log, write_whole
 from shardq.finetune.flags import EXPORTS
 from shardq.finetune.options import Options
+from shardq.finetune.record import NewerRun, Record
 from shardq.finetune.step import Stepper
 from shardq.hf.writer import STAGING_PREFIX
 
-RUN_VERSION = 1
+BEST, REPEAT, PLOT = "best", "repeat.yaml", "training.png"
+PLOT_MARK = "Drawn by shardq"
 _KEPT_CHECKPOINTS = 2
-# The flags that decide what is learned. The others may change from one launch to the next.
-_SETTINGS = (
-    *("model", "seq_len", "pack", "batch_size", "lr", "warmup", "weight_decay", "max_grad_norm"),
-    *("lora_rank", "lora_alpha", "lora_targets", "seed", "dtype"),
-)
+_METRICS, _GENERATIONS = "metrics.jsonl", "generations.jsonl"
+# The version of the run folder that each name came with.
+_FIRST_WRITTEN = {_METRICS: 1, _GENERATIONS: 2, BEST: 2, REPEAT: 2}
 
 
 class RunFolder:
-    """Only rank 0 writes here, checkpoints and exports aside."""
+    """Only rank 0 reads and writes here, checkpoints and exports aside."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._metrics = path / "metrics.jsonl"
-        self._adds_end_token = True
+        self.metrics = Log(path / _METRICS)
+        self.generations = Log(path / _GENERATIONS)
+        self._record_file = path / "run.json"
+        self._check_lock: Callable[[], None] = lambda: None
 
-    def adds_end_token(self, options: Options) -> bool:
-        """Whether chats get the base model's end token. A run begun by 0.1.0 goes on without."""
-        record = self._resumed_record(options)
-        self._adds_end_token = record is None or bool(record.get("adds_end_token"))
-        return self._adds_end_token
-
-    def released_fingerprint(self, options: Options) -> str | None:
-        """That of the data of the run to resume, if shardq 0.1.0 was the last to train it."""
-        record = self._resumed_record(options)
-        return record["settings"]["data"] if record and "adds_end_token" not in record else None
-
-    def _resumed_record(self, options: Options) -> dict[str, Any] | None:
-        if _may_resume(options) and self._checkpoints() and self._stored_settings():
-            return json.loads((self.path / "run.json").read_text())
-        return None
+    def resumed(self, options: Options) -> Record | None:
+        """The record of the run that this launch would continue. A collective."""
+        found = None
+        with _world.together():
+            if _world.rank() == 0 and _may_resume(options) and self._checkpoints():
+                found = self._stored()
+        return _world.gather(found)[0]
 
     @contextmanager
     def claim(
-        self, options: Options, fingerprint: str, steps: int, former: str | None = None
+        self, options: Options, config: Any, record: Record, former_data: str | None = None
     ) -> Iterator[None]:
-        """Hold the folder for this run, unless it belongs to another.
+        """Hold the folder for the run that `record` describes, unless it belongs to another.
 
-        `former` is the fingerprint that an earlier version of shardq gave the same data.
+        `former_data` is the fingerprint that an earlier version of shardq gave the same data.
         """
-        settings = {name: getattr(options, name) for name in _SETTINGS}
-        # Through JSON, to compare with stored ones.
-        settings = json.loads(json.dumps({**settings, "data": fingerprint, "steps": steps}))
         token = self.path / f".shared-{_world.gather(uuid.uuid4().hex)[0]}"
+        self.record = record
+
+        def take() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._check_lock = held.enter_context(lock.holding(self.path, self._say_waiting))
+            as_stored = {**record.settings, "data": former_data or record.settings["data"]}
+            stored = self._check(replace(record, settings=as_stored), options, config)
+            self._clear_staging()
+            if stored and self._checkpoints():
+                self.record = replace(record, id=stored.id, best=stored.best)
+            else:
+                self._start_afresh(stored)
+            token.touch()
+
         with ExitStack() as held:
-            with _world.together():
-                if _world.rank() == 0:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    try:
-                        held.enter_context(FileLock(self.path / ".lock", timeout=0))
-                    except Timeout:
-                        raise FileExistsError(
-                            f"{self.path} is in use by a running job; choose another --out"
-                        ) from None
-                    self._check({**settings, "data": former or fingerprint}, options)
-                    for kind in EXPORTS:
-                        for staging in self.path.glob(f"{kind}/{STAGING_PREFIX}*"):
-                            shutil.rmtree(staging)  # Left by an export that was killed.
-                    token.touch()
+            _world.together_without_timeout(lambda: None if _world.rank() else take())
             shared = all(_world.gather(token.exists()))
             if _world.rank() == 0:
                 token.unlink()
             if not shared:
                 raise ValueError(f"--out {self.path} must be on a file system that all nodes share")
-            self._settings = settings
+            self.record = _world.gather(self.record)[0]
             yield
 
-    def _check(self, settings: dict[str, Any], options: Options) -> None:
-        stored, trained = self._stored_settings(), any(entry["step"] for entry in self.history())
+    def _say_waiting(self) -> None:
+        say("waiting", f"about {lock.LEASE_SECONDS:.0f} s, to see if the last job here is dead")
+
+    def _clear_staging(self) -> None:
+        """Delete what writes that were killed left behind."""
+        for place in (".", BEST, *EXPORTS):
+            for staged in (self.path / place).glob(f"{STAGING_PREFIX}*"):
+                if staged.is_dir():
+                    shutil.rmtree(staged)
+                else:
+                    staged.unlink()
+
+    def _start_afresh(self, stored: Record | None) -> None:
+        if stored and stored.settings == self.record.settings:
+            self.record = replace(self.record, id=stored.id)  # Killed before its first checkpoint.
+        write_whole(self._record_file, self.record.text())
+        shutil.rmtree(self.path / BEST, ignore_errors=True)
+
+    def _check(self, record: Record, options: Options, config: Any) -> Record | None:
+        """Refuse a folder with another run or a user's files; return its record, if any."""
+        stored = self._stored()
         exported = any((self.path / kind).exists() for kind in EXPORTS)
-        if not (trained or exported or self._step_folders()):
-            return  # Empty, or left by a launch that failed before its first step.
-        if stored is None:
+        if stored is None and (exported or self._step_folders()):
             raise FileExistsError(f"{self.path} holds other results; choose another --out")
+        if foreign := self._foreign_files(stored):
+            raise FileExistsError(
+                f"{foreign[0]} is not this run's, and would be overwritten; move it, or choose "
+                "another --out"
+            )
+        self.generations.read()
+        trained = any(entry["step"] for entry in self.metrics.read())
+        if stored is None or not (trained or exported or self._step_folders()):
+            return stored  # Empty, or left by a launch that failed before its first step.
         if exported and not self._checkpoints():
             raise FileExistsError(
                 f"{self.path} holds a finished run, and no checkpoint to resume it from; "
@@ -107,29 +127,56 @@ class RunFolder:
             )
         # A checkpoint recognises its base by the weights, wherever they have moved.
         free = {"steps", "model" if self._checkpoints() else "steps"} if options.resume else set()
-        if changes := [
-            f"{name.replace('_', '-')} was {stored[name]}, not {value}"
-            for name, value in settings.items()
-            if name not in free and stored[name] != value
-        ]:
+        if changes := stored.changes(record, config, free):
             raise FileExistsError(
                 f"{self.path} holds another run ({'; '.join(changes)}); "
                 "resume it with its own settings, or choose another --out"
             )
+        return stored
 
-    def _stored_settings(self) -> dict[str, Any] | None:
-        file = self.path / "run.json"
-        if not file.exists():
-            return None
+    def _foreign_files(self, stored: Record | None) -> list[Path]:
+        """What lies where a run writes, although none has written there."""
+        version = stored.version if stored else 0
+        names = [name for name, since in _FIRST_WRITTEN.items() if version < since]
+        if stored is None or not self.may_draw_plot(stored):
+            names.append(PLOT)
+        return [self.path / name for name in names if (self.path / name).exists()]
+
+    def may_draw_plot(self, record: Record) -> bool:
+        """The plot is written last, so a user may have had time to put one in its place."""
+        plot = self.path / PLOT
+        unmarked_is_ours = record.first_version == 1 and (self.path / "adapter").exists()
+        return not plot.exists() or unmarked_is_ours or PLOT_MARK.encode() in plot.read_bytes()
+
+    def _stored(self) -> Record | None:
+        """The folder's record: `run.json`, or else the copy in a checkpoint."""
         try:
-            record = json.loads(file.read_text())
-            if record["version"] <= RUN_VERSION:
-                return {name: record["settings"][name] for name in (*_SETTINGS, "data", "steps")}
-        except (ValueError, KeyError, TypeError):
-            raise FileExistsError(
-                f"{file} is damaged or another program's; move it, or choose another --out"
+            found = self._in_record_file() or self._in_checkpoints()
+        except NewerRun:
+            raise ValueError(
+                f"{self.path} was written by a newer shardq; upgrade to resume it"
             ) from None
-        raise ValueError(f"{self.path} was written by a newer shardq; upgrade to resume it")
+        if found is None and self._record_file.exists():
+            raise FileExistsError(
+                f"{self._record_file} is damaged or another program's, and no checkpoint holds a "
+                "copy; choose another --out"
+            )
+        return found
+
+    def _in_record_file(self) -> Record | None:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return Record.parse(self._record_file.read_bytes())
+        return None
+
+    def _in_checkpoints(self) -> Record | None:
+        for path in self._checkpoints():
+            with suppress(CheckpointError):
+                manifest = checkpoint_folder.read(path)
+                checkpoint_folder.verify(manifest, 0, 1)
+                extra = values.read(manifest.data)["extra"]
+                if isinstance(extra, dict) and extra.keys() >= {"step", "loss_scale"}:
+                    return Record.parse(extra["run"]) if "run" in extra else Record.of_version_1({})
+        return None
 
     def _checkpoints(self) -> list[Path]:
         """The finished ones, newest first."""
@@ -138,8 +185,8 @@ class RunFolder:
     def _step_folders(self) -> list[Path]:
         return [p for p in self.path.glob("checkpoints/step-*") if p.name[5:].isdigit()]
 
-    def restore(self, stepper: Stepper) -> tuple[int, list[str]]:
-        """Load the newest sound checkpoint. Returns its step, and why any were passed over."""
+    def restore(self, stepper: Stepper, total: int) -> int:
+        """Load the newest sound checkpoint, and return its step."""
         step, failures = 0, {}
         for path in _world.gather(self._checkpoints() if _world.rank() == 0 else [])[0]:
             try:
@@ -148,55 +195,71 @@ class RunFolder:
                 failures[path] = str(error)
                 continue
             step = extra["step"]
-            if extra["loss_scale"] is not None and stepper.scaled:
-                stepper.loss_scale = extra["loss_scale"]
+            stepper.restore(extra)
             break
         if failures and not step:
             raise ValueError(
                 f"no checkpoint in {self.path} can be resumed: {next(iter(failures.values()))}"
             )
-        if step > self._settings["steps"]:
+        if step > total:
             raise ValueError(f"{self.path} is already at step {step}; raise --steps or --epochs")
-        with _world.together():
+        with self.writing():
             if _world.rank() == 0:
                 # Kept, since the failure may pass, but no longer counted among the newest.
                 for path in failures:
-                    path.rename(f"{path}.unreadable-{uuid.uuid4().hex[:6]}")
-                record = {
-                    "version": RUN_VERSION,
-                    "settings": self._settings,
-                    "adds_end_token": self._adds_end_token,
-                }
-                _replace(self.path / "run.json", json.dumps(record, indent=2) + "\n")
+                    _set_aside(path)
+                self._renew_record_file()
                 # An evaluation at this very step is about to be repeated.
-                kept = [e for e in self.history() if e["step"] + ("eval_loss" in e) <= step]
-                _replace(self._metrics, "".join(json.dumps(entry) + "\n" for entry in kept))
-        return step, list(failures.values())
+                self.metrics.keep(lambda entry: entry["step"] + ("eval_loss" in entry) <= step)
+                self.generations.keep(lambda entry: entry["step"] < step)
+        say("set aside", *failures.values())
+        return step
+
+    def _renew_record_file(self) -> None:
+        if self._in_record_file() is None:
+            copy = self._in_checkpoints()
+            say(
+                "note",
+                f"{self._record_file} was missing or damaged, and is written again; "
+                + (
+                    "the flags match the copy in the checkpoint"
+                    if copy and copy.version > 1
+                    else "the checkpoints hold no copy, so check that flags and data are as before"
+                ),
+            )
+            if self._record_file.exists():
+                _set_aside(self._record_file)
+        write_whole(self._record_file, self.record.text())
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For a block without collectives that changes the folder. Its errors reach all ranks."""
+        with _world.together():
+            self._check_lock()
+            yield
+
+    def require_lock(self) -> None:
+        with self.writing():
+            pass
 
     def save(self, stepper: Stepper, step: int) -> None:
-        extra = {"step": step, "loss_scale": stepper.loss_scale if stepper.scaled else None}
+        self.require_lock()
+        extra = {"step": step, "run": self.record.text(), **stepper.state()}
         path = self.path / "checkpoints" / f"step-{step:06}"
         save_checkpoint(path, stepper.model.module, stepper.optimizer, extra, include_frozen=False)
-        with _world.together():
+        with self.writing():
             if _world.rank() == 0:
                 kept = [p for p in self._checkpoints() if _step_of(p) <= step][:_KEPT_CHECKPOINTS]
                 for other in set(self._step_folders()) - set(kept):
+                    # The manifest goes first, so that a kill leaves nothing that looks whole.
+                    (other / checkpoint_folder.MANIFEST).unlink(missing_ok=True)
                     shutil.rmtree(other)
 
-    def record(self, entry: dict[str, Any]) -> None:
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
-
-    def history(self) -> list[dict[str, Any]]:
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        try:
-            # A kill can leave the last line unfinished.
-            entries = [json.loads(line) for line in text.split("\n")[:-1]]
-            return [{"step": entry["step"], **entry} for entry in entries]
-        except (ValueError, KeyError, TypeError):
-            raise FileExistsError(
-                f"{self._metrics} is damaged or another program's; move it, or choose another --out"
-            ) from None
+    def note_best(self, step: int, eval_loss: float) -> None:
+        self.record = replace(self.record, best={"step": step, "eval_loss": eval_loss})
+        with self.writing():
+            if _world.rank() == 0:
+                write_whole(self._record_file, self.record.text())
 
 
 def _may_resume(options: Options) -> bool:
@@ -208,7 +271,5 @@ def _step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text)
-    partial.replace(path)
+def _set_aside(path: Path) -> None:
+    path.rename(f"{path}.unreadable-{uuid.uuid4().hex[:6]}")

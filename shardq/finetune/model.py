@@ -27,9 +27,12 @@ _PROBE_TOKENS = 4
 
 
 def load_model(options: Options, config: Any, device: torch.device) -> Model:
-    keywords = build_options(options, config, device)
-    module = from_pretrained(options.model, device=device, seed=options.seed, **keywords)
-    return Model(module, options, device)
+    return Model(load_module(options, config, device), options, device)
+
+
+def load_module(options: Options, config: Any, device: torch.device) -> Any:
+    keywords = build_options(options, config, device) | {"adapter": options.adapter}
+    return from_pretrained(options.model, device=device, seed=options.seed, **keywords)
 
 
 def _droppers(module: nn.Module) -> list[nn.Module]:

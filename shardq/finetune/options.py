@@ -85,7 +85,13 @@ class Options:
     shard_size: int = 0
     given: frozenset[str] = frozenset()  # The names that the user set, by flag or in the config.
     first_version: int = 2  # The run folder's version when the run began, whose ways it keeps.
+    new_tokens: tuple[int, ...] = ()  # The ids of `add_tokens`.
     context: float = math.inf  # The positions that the model was made for.
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most tokens that a sequence runs: one of preferences has two rows."""
+        return self.seq_len * (1 if self.dpo_beta is None else 2)
 
 
 def flag(name: str) -> str:
@@ -149,13 +155,13 @@ def fit_hardware(options: Options, world_size: int, gpu: bool, bf16: bool = True
     shard_size = options.shard_size or world_size
     if world_size % shard_size:
         raise ValueError(f"--shard-size {shard_size} must divide the number of ranks, {world_size}")
-    if world_size % options.expert_parallel:
+    if shard_size % options.expert_parallel:
         raise ValueError(
-            f"--expert-parallel {options.expert_parallel} must divide the number of ranks, "
-            f"{world_size}"
+            f"--expert-parallel {options.expert_parallel} must divide the number of ranks that "
+            f"the model is sharded over, {shard_size}"
         )
     share = math.ceil(options.batch_size / world_size)
-    most = options.micro_batch_size or max(MICRO_BATCH_TOKENS // options.seq_len, 1)
+    most = options.micro_batch_size or max(MICRO_BATCH_TOKENS // options.sequence_tokens, 1)
     return replace(
         options,
         dtype=options.dtype or (("bf16" if bf16 else "fp16") if gpu else "fp32"),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardq.finetune.arrangement import DTYPES, adapter_options
+from shardq.finetune.arrangement import DTYPES, model_options
 from shardq.finetune.memory import GIB
 from shardq.finetune.options import Options
 from shardq.hf import fused
@@ -44,12 +44,11 @@ class Planner:
         self._options, self._ranks, self._config = options, ranks, config.get_text_config()
         self._width = DTYPES[options.dtype].itemsize
         self._blocks: list[nn.Module] = []
-        adapter = adapter_options(options, config)
+        adapter = model_options(options, config)
         self._replicated = adapter["replicate_adapter"]
         self._model = build(
             config,
             **adapter,
-            dtype=DTYPES[options.dtype],
             prepare_block=self._blocks.append,
         )
         fused.fuse_(self._model)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
+import io
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Any
 
 import torch.distributed as dist
@@ -13,8 +13,10 @@ from tqdm import tqdm
 
 from shardq import _world
 from shardq._compat.torch_internals import local_part
-from shardq.finetune import memory
-from shardq.finetune.folder import RunFolder
+from shardq.finetune import memory, trackers
+from shardq.finetune.console import say
+from shardq.finetune.files import write_whole
+from shardq.finetune.folder import PLOT, PLOT_MARK, RunFolder
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options
 from shardq.kernels.ops import backend
@@ -23,20 +25,8 @@ from shardq.tensor import NF4Tensor
 _LOG_SECONDS = 60
 
 
-def say(label: str, *lines: str) -> None:
-    if _world.rank() == 0:
-        for index, line in enumerate(lines):
-            tqdm.write(f"{'' if index else label:<10}{line}")
-        sys.stdout.flush()
-
-
 def size(count: float) -> str:
     return f"{count / memory.GIB:.2f} GiB" if count >= memory.GIB else f"{count / 2**20:.2f} MiB"
-
-
-def check_tensorboard(options: Options) -> None:
-    if options.tensorboard and not find_spec("tensorboard"):
-        raise ImportError("--tensorboard needs `pip install tensorboard`")
 
 
 def summarize(model: Model, options: Options, steps: int) -> None:
@@ -81,28 +71,39 @@ def summarize(model: Model, options: Options, steps: int) -> None:
 
 
 class Progress(ExitStack):
-    def __init__(self, folder: RunFolder, options: Options, start: int, total: int) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        options: Options,
+        start: int,
+        total: int,
+        remote: Sequence[trackers.Tracker],
+    ) -> None:
         super().__init__()
-        self._folder, self._total, self._board = folder, total, None
+        self._folder, self._total, self._trackers = folder, total, list(remote)
         self._logged = -float("inf")
         hidden = True if _world.rank() else None  # None hides it off a terminal.
         self._bar = self.enter_context(
             tqdm(total=total, initial=start, unit="step", disable=hidden, dynamic_ncols=True)
         )
         if options.tensorboard and _world.rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter
+            self._trackers.append(self.enter_context(trackers.tensorboard(folder, start)))
 
-            first_new = start + 1 if start else 0
-            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_new)
-            self._board = self.enter_context(board)
+    def record_generations(self, step: int, generations: list[dict[str, str]]) -> None:
+        if _world.rank() or not generations:
+            return
+        for generation in generations:
+            self._folder.generations.append({"step": step, **generation})
+        if step in (0, self._total):
+            say("prompt", repr(generations[0]["prompt"][-200:]))
+            say("after" if step else "before", repr(generations[0]["reply"]))
 
     def record(self, step: int, **values: float) -> None:
         if _world.rank():
             return
-        self._folder.record({"step": step, **values})
-        if self._board:
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+        self._folder.metrics.append({"step": step, **values})
+        for log in self._trackers:
+            log(step, values)
         if "loss" in values:
             text = f"loss {values['loss']:.4f}, {values['tokens_per_second']:,.0f} tokens/s"
             self._bar.set_postfix_str(text, refresh=False)
@@ -112,7 +113,10 @@ class Progress(ExitStack):
                 self._logged = time.monotonic()
                 say("step", f"{step}/{self._total}: {text}")
         if "eval_loss" in values:
-            say("held out", f"loss {values['eval_loss']:.4f} at step {step}")
+            text = f"loss {values['eval_loss']:.4f}"
+            if "eval_accuracy" in values:
+                text += f", accuracy {values['eval_accuracy']:.0%}"
+            say("held out", f"{text} at step {step}")
 
 
 def conclude(folder: RunFolder) -> None:
@@ -121,7 +125,7 @@ def conclude(folder: RunFolder) -> None:
         return
     from matplotlib.figure import Figure
 
-    history = folder.history()
+    history = folder.metrics.read()
 
     def series(name: str) -> Any:
         return [(entry["step"], entry[name]) for entry in history if name in entry]
@@ -137,8 +141,15 @@ def conclude(folder: RunFolder) -> None:
                 )
         axes.set(xlabel="step", ylabel=title, ylim=(0, 1.05 * axes.get_ylim()[1]))
         axes.legend()
-    figure.savefig(folder.path / "training.png", dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120, metadata={"Description": PLOT_MARK})
+    if folder.may_draw_plot(folder.record):
+        write_whole(folder.path / PLOT, picture.getvalue())
+    else:
+        say("note", f"no plot was drawn, as {folder.path / PLOT} is not this run's")
     tops = [
         f"{max(y for _, y in series(n)):.2f} GiB {kind}" for n, kind in sizes.items() if series(n)
     ]
     say("peak", ", ".join(tops))
+    if best := folder.record.best:
+        say("best", f"held-out loss {best['eval_loss']:.4f} at step {best['step']}")

@@ -1,83 +1,22 @@
 """The whole command. Launches are slow, so each test checks all that its launch can show."""
 
-import json
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardq.finetune import main, memory
-from shardq.finetune.folder import RunFolder
-from shardq.finetune.options import parse
 from shardq.finetune.step import Stepper
 from tests.finetune import tiny
+from tests.finetune.runs import STEPS, assert_same_run, interfere, snapshot, wait_for_step
 from tests.finetune.tiny import metrics
-
-STEPS = 24
-
-
-@pytest.fixture(scope="module")
-def flags(llama, tmp_path_factory):
-    # 57 rows in steps of 7: shares are uneven, and an epoch's last step is a single row.
-    return [
-        *("--model", str(llama), "--cache-dir", str(tmp_path_factory.mktemp("cache"))),
-        *f"--steps {STEPS} --batch-size 7 --seq-len 64 --dtype fp32 --sample-tokens 3".split(),
-        *("--save-every", "4", "--eval-every", "10", "--lr", "3e-3"),
-    ]
-
-
-@pytest.fixture(scope="module")
-def reference(flags, tmp_path_factory):
-    out = tmp_path_factory.mktemp("reference")
-    assert main([*flags, "--out", str(out), "--export", "merged", "--tensorboard"]) == 0
-    return out
-
-
-@pytest.fixture
-def launch(flags, tmp_path):
-    jobs = []
-
-    def start(*extra, **how):
-        jobs.append(tiny.torchrun(*flags, "--out", tmp_path / "out", *extra, **how))
-        return jobs[-1]
-
-    yield start
-    for job in jobs:
-        job.terminate()
-        job.communicate()
-
-
-def finish(job, success=True):
-    output, _ = job.communicate(timeout=240)
-    assert (job.returncode == 0) == success, output
-    return output
-
-
-def wait_for_step(job, out, step):
-    while step not in metrics(out):
-        assert job.poll() is None, job.communicate()[0]
-        time.sleep(0.01)
-
-
-def assert_same_run(out, reference):
-    assert metrics(out, "tokens") == metrics(reference, "tokens")
-    for name in ("loss", "eval_loss", "grad_norm"):
-        assert metrics(out, name) == pytest.approx(metrics(reference, name), rel=1e-3)
-    ours, theirs = (load_file(p / "adapter/adapter_model.safetensors") for p in (out, reference))
-    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
-
-
-def snapshot(folder):
-    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
 
 
 def test_a_run_learns_and_leaves_usable_results(reference, llama):
@@ -106,8 +45,8 @@ def test_sigterm_saves_and_three_ranks_resume_as_one(launch, flags, reference, t
     out = tmp_path / "out"
     job = launch("--micro-batch-size", "1", "--save-every", "0", ranks=3)
     wait_for_step(job, out, 10)
-    job.send_signal(signal.SIGTERM)
-    output = finish(job, success=False)
+    os.kill(job.pid, signal.SIGTERM)
+    output = job.finish(success=False)
     last = max(metrics(out))
     assert f"by SIGTERM after step {last}" in output
     assert "3 ranks" in output and "bits per NF4 weight" in output and "\r" not in output
@@ -121,8 +60,8 @@ def test_sigterm_saves_and_three_ranks_resume_as_one(launch, flags, reference, t
 def test_torchrun_restarts_after_a_killed_rank(launch, reference, tmp_path):
     job = launch("--micro-batch-size", "2", ranks=2, launcher=("--standalone", "--max-restarts", 1))
     wait_for_step(job, tmp_path / "out", 6)
-    psutil.Process(job.pid).children()[-1].kill()
-    assert "resumed   after step" in finish(job)
+    job.ranks()[-1].kill()
+    assert "resumed   after step" in job.finish()
     assert_same_run(tmp_path / "out", reference)
 
 
@@ -147,7 +86,7 @@ def test_two_nodes_with_hsdp(launch, reference, tmp_path, ranks):
         )
         for node in range(2)
     ]
-    assert f"sharded in groups of {ranks}" in "".join(map(finish, jobs))
+    assert f"sharded in groups of {ranks}" in "".join(job.finish() for job in jobs)
     assert_same_run(tmp_path / "out", reference)
 
 
@@ -156,22 +95,10 @@ def test_bad_record_stops_every_rank_before_the_model_loads(launch, llama, tmp_p
         llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
     )
     (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"txt": "oops"}\n')
-    output = finish(
-        launch("--model", model, "--data", tmp_path / "bad.jsonl", ranks=2), success=False
-    )
+    job = launch("--model", model, "--data", tmp_path / "bad.jsonl", ranks=2)
+    output = job.finish(success=False)
     assert "bad.jsonl, line 2: expected text" in output[-600:]
     assert not (tmp_path / "out").exists()
-
-
-def interfere(monkeypatch, call, action):
-    real, calls = Stepper.train, iter(range(1, 1000))
-
-    def train(self, rows, rate):
-        if next(calls) == call:
-            action(self)
-        return real(self, rows, rate)
-
-    monkeypatch.setattr(Stepper, "train", train)
 
 
 def test_ctrl_c_then_nan_then_damage_lose_nothing(flags, reference, tmp_path, monkeypatch, capsys):
@@ -202,39 +129,6 @@ def test_ctrl_c_then_nan_then_damage_lose_nothing(flags, reference, tmp_path, mo
     assert_same_run(tmp_path, reference)
 
 
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [
-        ([], "holds another run; pass --resume"),
-        (["--resume", "--lr", "0.5"], "lr was 0.003, not 0.5"),
-        (["--resume", "--dtype", "bf16"], "dtype was fp32, not bf16"),
-        (["--resume", "--eval-size", "9"], "data was"),
-        (["--resume", "--steps", "5"], "already at step 24"),
-    ],
-)
-def test_another_run_is_never_overwritten(flags, reference, capsys, extra, message):
-    before = snapshot(reference)
-    assert main([*flags, "--out", str(reference), *extra]) == 1
-    assert message in capsys.readouterr().err
-    assert snapshot(reference) == before
-
-
-@pytest.mark.parametrize("name", ["checkpoints/step-500/model.pt", "run.json"])
-def test_another_programs_files_are_left_alone(flags, tmp_path, capsys, name):
-    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / name).write_text('{"mine": 1}')
-    before = snapshot(tmp_path)
-    assert main([*flags, "--out", str(tmp_path), "--resume"]) == 1
-    assert "choose another --out" in capsys.readouterr().err and snapshot(tmp_path) == before
-
-
-def test_a_finished_run_without_checkpoints_is_kept(flags, reference, tmp_path, capsys):
-    out = shutil.copytree(reference, tmp_path / "out", ignore=lambda *_: ["checkpoints"])
-    before = snapshot(out)
-    assert main([*flags, "--out", str(out), "--resume"]) == 1
-    assert "finished run" in capsys.readouterr().err and snapshot(out) == before
-
-
 def test_one_epoch_without_packing(llama, tmp_path):
     flags = f"--model {llama} --out {tmp_path} --cache-dir {tmp_path}/cache --sample-tokens 0"
     assert main(f"{flags} --no-pack --epochs 1 --batch-size 20 --eval-size 0".split()) == 0
@@ -262,29 +156,6 @@ def test_a_finished_run_can_be_extended(flags, reference, tmp_path):
     assert list(metrics(out)) == list(range(1, 27))
     weights = "merged/model.safetensors"
     assert (out / weights).read_bytes() != (reference / weights).read_bytes()
-
-
-def test_folder_in_use_or_from_a_newer_version_is_refused(flags, reference, tmp_path, capsys):
-    with RunFolder(tmp_path / "busy").claim(parse(flags), "", 1):
-        assert main([*flags, "--out", str(tmp_path / "busy")]) == 1
-    assert "in use by a running job" in capsys.readouterr().err
-    out = shutil.copytree(reference, tmp_path / "newer")
-    (out / "run.json").write_text(json.dumps({"version": 2}))
-    assert main([*flags, "--out", str(out), "--resume"]) == 1
-    assert "newer shardq" in capsys.readouterr().err
-
-
-def test_version_1_run_file_is_understood(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
-    (tmp_path / "run.json").write_text(
-        '{"version": 1, "settings": {"model": "m", "seq_len": 256, "pack": true, "batch_size": 2, '
-        '"lr": 0.001, "warmup": 0.05, "weight_decay": 0.0, "max_grad_norm": 1.0, "lora_rank": 16, '
-        '"lora_alpha": 32, "lora_targets": null, "seed": 7, "data": "abc/57", "steps": 24, '
-        '"dtype": ""}}'
-    )
-    claim = RunFolder(tmp_path).claim(parse(["--model", "m", "--resume"]), "abc/57", 24)
-    with pytest.raises(FileExistsError, match=r"\(seed was 7, not 0\)"), claim:
-        pass
 
 
 def test_stop_during_an_evaluation_keeps_it(flags, reference, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ def test_planned_shards_and_traffic_are_the_real_ones(monkeypatch, replicated):
         command = Command("tiny", 3, flags)
         stepper = command.stepper(load)
         gathered = CountingAllGather(stepper.model.module)
-        stepper.train([command.samples([32])] * 6, 1e-3)
+        stepper.train([command.samples([32])] * 6, 1e-3, 1)
     finally:
         dist.destroy_process_group()
     plan = Planner(command.config, options_for(load, 3, flags), 3).plan()

@@ -1,8 +1,6 @@
-"""A tiny local model and tokenizer, and ways to run the command on them with no network."""
+"""A tiny local model and tokenizer to run the command on with no network, and its results."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -59,19 +57,6 @@ def make_model(folder, kind="llama", end_tokens=(1, 3), **changes):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
-
-
-def torchrun(*arguments, ranks=1, launcher=("--standalone",)):
-    command = [sys.executable, "-m", "torch.distributed.run", *launcher, "--nproc-per-node", ranks]
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    inherited = {name: value for name, value in os.environ.items() if "ALLOC_CONF" not in name}
-    return subprocess.Popen(
-        [str(part) for part in (*command, ROOT / "examples/train.py", *arguments)],
-        env={**inherited, "OMP_NUM_THREADS": "1", "PYTHONPATH": path},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
 
 
 def metrics(out, name="loss"):

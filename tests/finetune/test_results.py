@@ -1,0 +1,101 @@
+"""What a user reads after a run: generations, the best adapter, the card, and Weights & Biases."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import yaml
+from huggingface_hub import ModelCard
+
+from shardq.finetune import inputs, main
+from shardq.finetune.step import Stepper
+from tests.finetune.runs import STEPS, interfere
+from tests.finetune.tiny import metrics
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_evaluation_generates_for_several_prompts(reference):
+    generations = lines(reference / "generations.jsonl")
+    assert [g["step"] for g in generations] == [step for step in (0, 10, 20, STEPS) for _ in "abc"]
+    first, last = generations[:3], generations[-3:]
+    assert [g["prompt"] for g in first] == [g["prompt"] for g in last]
+    assert len({g["prompt"] for g in first}) == 3
+    assert [g["reply"] for g in first] != [g["reply"] for g in last]
+
+
+def test_the_best_adapter_outlasts_worse_ones_and_a_resume(flags, tmp_path, monkeypatch):
+    losses = iter([3.0, 2.0, 1.0, 1.0, 1.5, 2.5])  # Resuming repeats the evaluation of step 2.
+    monkeypatch.setattr(Stepper, "evaluate", lambda *_: {"loss": next(losses)})
+    flags = [*flags, "--out", str(tmp_path), "--eval-every", "1", "--resume"]
+    assert main([*flags, "--steps", "2"]) == 0
+    at_step_2 = (tmp_path / "adapter" / WEIGHTS).read_bytes()
+    assert main([*flags, "--steps", "4"]) == 0
+    assert (tmp_path / "best" / WEIGHTS).read_bytes() == at_step_2
+    assert (tmp_path / "adapter" / WEIGHTS).read_bytes() != at_step_2
+    assert json.loads((tmp_path / "run.json").read_text())["best"] == {"step": 2, "eval_loss": 1.0}
+    assert "- Step: 2\n" in (tmp_path / "best/README.md").read_text()
+    assert (tmp_path / "best/tokenizer.json").exists()
+
+
+def test_the_card_records_the_run_and_keeps_the_users_words(flags, reference, llama, tmp_path):
+    card = ModelCard.load(reference / "adapter/README.md")
+    assert card.data.library_name == "peft" and f"`{llama}`" in card.text
+    assert json.loads((reference / "run.json").read_text())["settings"]["data"] in card.text
+    config = yaml.safe_load(card.text.split("```yaml")[1].split("```")[0])
+    assert config == yaml.safe_load((reference / "repeat.yaml").read_text())
+
+    file = shutil.copytree(reference, tmp_path / "out") / "adapter/README.md"
+    file.write_text(file.read_text().replace("# A LoRA", "# My LoRA") + "Ahoy.\n")
+    assert main([*flags, "--out", str(tmp_path / "out"), "--resume", "--steps", "25"]) == 0
+    text = file.read_text()
+    assert "# My LoRA" in text and text.endswith("Ahoy.\n")
+    assert text.count("- Step:") == 1 and "- Step: 25" in text and "steps: 25" in text
+
+
+@pytest.mark.hub
+def test_a_hub_model_has_a_revision():
+    inputs.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert len(inputs.revision("HuggingFaceTB/SmolLM2-135M-Instruct")) == 40
+
+
+def test_wandb_gets_the_metrics_in_one_run(flags, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    out = tmp_path / "out"
+    flags = [*flags, "--out", str(out), "--steps", "4", "--resume", "--wandb"]
+    try:
+        with monkeypatch.context() as patch:
+            interfere(patch, 3, lambda _: signal.raise_signal(signal.SIGTERM))
+            assert main(flags) == 143
+        assert main(flags) == 0
+    finally:
+        wandb.teardown()
+
+    files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    run_id = json.loads((out / "run.json").read_text())["id"]
+    assert [file.name for file in files] == [f"run-{run_id}.wandb"] * 2
+    assert [entry for file in files for entry in history(file)] == lines(out / "metrics.jsonl")
+    assert list(metrics(out, "host_gib")) == [1, 2, 3, 4]
+
+
+def history(file):
+    """The rows in a small offline log: a header, then records that each have one of their own."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at = file.read_bytes(), 7
+    assert len(data) < 1 << 15  # Longer logs are cut into blocks.
+    while at < len(data):
+        size = int.from_bytes(data[at + 4 : at + 6], "little")
+        record, at = Record.FromString(data[at + 7 : at + 7 + size]), at + 7 + size
+        row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+        if row:
+            yield {name: value for name, value in row.items() if not name.startswith("_")}
