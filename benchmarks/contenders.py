@@ -39,6 +39,8 @@ class Load:
 
 
 class Contender:
+    model: Any
+
     def prepare(self, load: Load) -> Callable[[], float]:
         """A function that takes one optimizer step and returns its loss."""
         raise NotImplementedError
@@ -70,6 +72,27 @@ class Contender:
         finally:
             gc.collect()
             torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def skew_routers(self) -> None:
+        """Shrink the later experts' scores, so that the first few take most of the tokens."""
+        for name, weight in self.model.named_parameters():
+            if name.endswith("mlp.gate.weight"):
+                weight /= torch.arange(1, len(weight) + 1, device=weight.device).sqrt()[:, None]
+
+    @torch.no_grad()
+    def decode(self, tokens: int = 32) -> float:
+        """Milliseconds for one token, with the cache and without the adapter."""
+        ids, cache, times = torch.ones(1, 1, dtype=torch.long, device=default_device()), None, []
+        self.model.eval().base_model.disable_adapter_layers()
+        for _ in range(tokens):
+            began = time.perf_counter()
+            output = self.model(input_ids=ids, past_key_values=cache, use_cache=True)
+            ids, cache = output.logits.argmax(-1), output.past_key_values
+            ids.item()
+            times.append(1e3 * (time.perf_counter() - began))
+        self.model.base_model.enable_adapter_layers()
+        return statistics.median(times)
 
     def profile(self, load: Load) -> dict[str, float]:
         """A step's milliseconds on the GPU, by kernel."""
@@ -150,6 +173,34 @@ class Unsloth(Loop):
         )
         lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
         super().__init__(FastLanguageModel.get_peft_model(model, **lora, **setting))
+
+
+class UnslothExperts(Loop):
+    autocast = True
+
+    def __init__(self, folder: Path, length: int) -> None:
+        from unsloth import FastModel
+
+        setting = {"use_gradient_checkpointing": True, "max_seq_length": length}
+        model, _ = FastModel.from_pretrained(
+            _wait_for(folder), load_in_4bit=True, dtype=torch.bfloat16, **setting
+        )
+        lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
+        super().__init__(FastModel.get_peft_model(model, **lora, **setting))
+
+
+class DenseExperts(Loop):
+    """Stock transformers and PEFT in bf16, with checkpointing."""
+
+    def __init__(self, folder: Path) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(_wait_for(folder), dtype=torch.bfloat16)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS[:4], target_parameters=stacks)
+        super().__init__(get_peft_model(model.to(default_device()), lora))
 
 
 class Liger(Loop):

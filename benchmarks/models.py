@@ -30,11 +30,23 @@ SHAPES = {
     "llama-2-70b": (8192, 28672, 80, 64, 8, 32000),
     "llama-3.1-405b": (16384, 53248, 126, 128, 8, 128256),
 }
+_FEW_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_QWEN_EXPERTS = {
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    **{"head_dim": 128, "norm_topk_prob": True},
+}
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 # Other families: the model type, the sizes above, and other settings.
 _OTHERS = {
     "qwen3-4b": ("qwen3", (2560, 9728, 36, 32, 8, 151936), {"tie_word_embeddings": True}),
     "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8, 152064), {}),
     "mistral-24b": ("mistral", (5120, 32768, 40, 32, 8, 131072), {"head_dim": 128}),
+    "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8, 151936), {}),
+    "tiny-experts": ("qwen3_moe", (512, 1024, 2, 8, 4, 512), _FEW_EXPERTS),
+    "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _QWEN_EXPERTS),
+    "qwen3-30b-a3b-8-layers": ("qwen3_moe", (2048, 6144, 8, 32, 4, 151936), _QWEN_EXPERTS),
+    "gpt-oss-120b": ("gpt_oss", (2880, 2880, 36, 64, 8, 201088), _MXFP4),
+    "deepseek-v3": ("deepseek_v3", (7168, 18432, 61, 128, 128, 129280), {}),
 }
 
 

@@ -16,7 +16,10 @@ from shardq.finetune.arrangement import build_options
 from shardq.finetune.model import Model
 from shardq.finetune.options import Options, fit_hardware, parse
 from shardq.finetune.step import Stepper
+from shardq.format import RowFormat
 from shardq.hf.build import build
+from shardq.kernels import ops
+from shardq.kernels.reference import pack_rows
 from shardq.parallel import shards
 
 
@@ -28,22 +31,31 @@ def options_for(load: Load, ranks: int, flags: str = "") -> Options:
     return fit_hardware(parse(f"{sizes} {modes} {flags}".split()), ranks, gpu=True)
 
 
+def _random_rows(fmt: RowFormat, device: torch.device, count: int = 509) -> torch.Tensor:
+    if fmt.table == "nf4":
+        return ops.quantize(0.02 * torch.randn(count, fmt.columns, device=device), fmt)
+    codes = torch.randint(16, (count, fmt.columns), dtype=torch.uint8, device=device)
+    scales = torch.full((count, fmt.columns // fmt.block_size), 2.0**-7, device=device)
+    return pack_rows(codes, scales, fmt)
+
+
 @torch.no_grad()
-def _fill_randomly(module: Any, device: torch.device) -> Any:
+def fill_randomly(module: Any, device: torch.device) -> Any:
     """Packed weights repeat a few quantized rows; quantizing all of them would take minutes."""
     module.to_empty(device=device)
     for name, parameter in module.named_parameters():
         shard = shards.local(parameter)
         if isinstance(shard, shardq.NF4Tensor):
-            tile = shardq.to_nf4(0.02 * torch.randn(509, shard.shape[-1], device=device)).packed
+            tile = _random_rows(shard.row_format, device)
             shard.packed.copy_(tile[torch.arange(len(shard.packed), device=device) % len(tile)])
         elif "norm" in name:
             shard.fill_(1)
         else:
             shard.normal_(std=0.002 if "lora_B" in name else 0.02)
+    for buffer in module.buffers():
+        buffer.zero_()
     body = module.get_base_model().model
     body.rotary_emb = type(body.rotary_emb)(body.config).to(device)
-    models.keep_gradients_local(module)
     return module
 
 
@@ -56,11 +68,16 @@ class Command(Contender):
         models.simulated_world(ranks, self.device)
         options = options_for(Load(1, 32, "recompute"), ranks, flags)
         module = build(self.config, **build_options(options, self.config, self.device))
-        self.module = _fill_randomly(module, self.device)
+        self.module = fill_randomly(module, self.device)
+        models.keep_gradients_local(module)
 
     def stepper(self, load: Load) -> Stepper:
         options = options_for(load, self.ranks, self.flags)
         return Stepper(Model(self.module, options, self.device), options)
+
+    @property
+    def model(self) -> Any:
+        return self.module
 
     def samples(self, lengths: Any) -> list[Any]:
         random, words = np.random.default_rng(0), self.config.vocab_size
@@ -84,7 +101,8 @@ class Optimized(Loop):
             dtype=torch.bfloat16,
             replicate_adapter=replicate_adapter,
         )
-        super().__init__(_fill_randomly(module, default_device()))
+        models.keep_gradients_local(module)
+        super().__init__(fill_randomly(module, default_device()))
 
     def prepare(self, load: Load) -> Callable[[], float]:
         settings: Any = {"activations": load.activations, "compute": load.compute}

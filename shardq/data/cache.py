@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import SoftFileLease
 
 from shardq.data.files import digest
 
 # Part of every cache key: raise it when the files, or the samples a record gives, change.
 _CACHE_VERSION = 5
+_LEASE_SECONDS = 60
 _CHECKSUMS = "checksums.json"
 
 
@@ -23,7 +24,8 @@ def cached(root: Path, key: Any, fill: Callable[[Path], None]) -> Path:
     name = hashlib.sha256(json.dumps([_CACHE_VERSION, key]).encode()).hexdigest()[:24]
     folder, partial = root / name, root / f"{name}.partial"
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / f"{name}.lock"):
+    # Cluster file systems may lack flock, and a plain lock file would outlive a killed job.
+    with SoftFileLease(root / f"{name}.lease", lease_duration=_LEASE_SECONDS):
         if not _is_sound(folder):
             for stale in (folder, partial):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -39,7 +41,8 @@ def cached(root: Path, key: Any, fill: Callable[[Path], None]) -> Path:
 
 def _checksums(folder: Path) -> str:
     # A folder may be the root of other caches, whose locks come and go.
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix != ".lock" and path.is_file())
+    files = filter(Path.is_file, sorted(folder.iterdir()))
+    paths = (path for path in files if not {".lock", ".lease"} & set(path.suffixes))
     return json.dumps({path.name: digest(path) for path in paths if path.name != _CHECKSUMS})
 
 

@@ -152,7 +152,9 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
             say("resumed", f"after step {start}")
             if former:
                 say("note", _CORRECTED)
-        outputs = Outputs(folder, options, model.module, tokenizer, generation, revision)
+        outputs = Outputs(
+            folder, options, model.module, tokenizer, generation, revision, data.train
+        )
         outputs.write_config()
         with (
             stopping.deferred(parent) as stepper.poll,

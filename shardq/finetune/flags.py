@@ -11,7 +11,7 @@ from typing import Any
 from shardq.data.records import FIELDS
 from shardq.data.values import field_name
 
-EXPORTS = ("adapter", "merged", "bitsandbytes")
+EXPORTS = ("adapter", "merged", "bitsandbytes", "merged-bitsandbytes")
 DEFAULTS = {"seq_len": 2048, "batch_size": 8, "lr": 2e-4}
 # The shipped sample is a demonstration that has to finish on a laptop.
 SAMPLE_DEFAULTS = {"seq_len": 256, "batch_size": 2, "lr": 1e-3}

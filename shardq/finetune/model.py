@@ -19,6 +19,7 @@ from shardq._compat.transformers_internals import attention_name
 from shardq.data.batches import IGNORED, MicroBatch, collate
 from shardq.finetune.arrangement import build_options
 from shardq.finetune.options import Options
+from shardq.finetune.routers import Routers
 from shardq.hf import from_pretrained, recurrent, token_rows
 from shardq.hf.optimize import optimize_, optimized_parts
 from shardq.parallel import shards
@@ -31,7 +32,8 @@ def load_model(options: Options, config: Any, device: torch.device) -> Model:
 
 
 def load_module(options: Options, config: Any, device: torch.device) -> Any:
-    keywords = build_options(options, config, device) | {"adapter": options.adapter}
+    keywords = build_options(options, config, device)
+    keywords["adapter"] = options.adapter
     return from_pretrained(options.model, device=device, seed=options.seed, **keywords)
 
 
@@ -73,11 +75,7 @@ class Model:
         token_rows.use_row_lookup_(self._base)
         self._droppers = _droppers(module)
         self._is_recurrent = recurrent.take_boundaries_(self._base)
-        # A router's auxiliary loss would be added to the sum that is reported as the loss.
-        balances = getattr(self._base.config.get_text_config(), "output_router_logits", False)
-        self._keywords = {"use_cache": False} | (
-            {"output_router_logits": False} if balances else {}
-        )
+        self.routers = Routers(self._base, device)
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "shardq leaves")  # The summary says the same.
@@ -98,7 +96,8 @@ class Model:
     def loss(self, batch: MicroBatch, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """The targets' summed cross-entropy, or else `of` their log-probabilities in order."""
         if self.chunked:
-            return self._forward(batch, with_labels=True, loss_of_log_probs=of).loss
+            output = self._forward(batch, with_labels=True, loss_of_log_probs=of)
+            return self.routers.without_added_loss(output)
         logits = self._forward(batch, with_labels=False).logits.flatten(0, 1)[:-1]
         targets = batch.labels.flatten()[1:]
         losses = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
@@ -156,7 +155,9 @@ class Model:
             inputs |= {"num_items_in_batch": 1, "skip_logits": True}
         else:
             del inputs["labels"]
-        return self.module(**inputs, **self._keywords, **keywords)
+        output = self.module(**inputs, use_cache=False, **self.routers.keywords(), **keywords)
+        self.routers.note_output(output)
+        return output
 
     def _probe(self) -> MicroBatch:
         """Two sequences of two short samples, with targets only in the very last."""

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardq import _world
-from shardq.finetune import card, config
+from shardq.data.batches import Sequences
+from shardq.finetune import calibration, card, config
 from shardq.finetune.files import write_whole
 from shardq.finetune.flags import EXPORTS, Flags
 from shardq.finetune.folder import BEST, REPEAT, RunFolder
@@ -51,6 +52,7 @@ class Outputs:
     tokenizer: Any
     generation: Any  # The settings under which the tuned model stops.
     revision: str | None
+    train: Sequences  # A merged export in 4 bits is calibrated on some of these.
 
     def write_config(self) -> None:
         with self.folder.writing():
@@ -83,9 +85,13 @@ class Outputs:
                 self.generation.to_json_file(staging / "generation_config.json")
                 (staging / card.NAME).write_bytes(self._card(path / card.NAME, step))
 
+        batches = None
+        if kind == "merged-bitsandbytes":
+            count = self.options.calibrate or calibration.DEFAULT_SAMPLES
+            batches = calibration.choose(self.train, count)
         self.folder.require_lock()
         try:
-            export(self.module, path, format=kind, add_files=add_files)
+            export(self.module, path, format=kind, calibration=batches, add_files=add_files)
         except OSError as error:
             raise OSError(
                 f"cannot write {path} ({error}); what it held is unchanged. Mend that, then "

@@ -59,7 +59,8 @@ def generate(
         room = int(min(options.sample_tokens, options.context - len(prompt)))
         by_room.setdefault(room, []).append(index)
     # A model that cannot keep samples apart may not keep padding out either.
-    size, replies = _MOST_AT_ONCE if model.packs else 1, {}
+    size = _MOST_AT_ONCE if model.packs else 1
+    replies: dict[int, list[int]] = {}
     for room, indices in by_room.items():
         for first in range(0, len(indices), size):
             poll()

@@ -13,7 +13,7 @@ from torch.nn.utils import clip_grads_with_norm_
 
 from shardq import _world
 from shardq._compat.torch_internals import local_part
-from shardq.data.batches import PackedSequence, Sequences
+from shardq.data.batches import PackedSequence, Sequences, count_tokens
 from shardq.finetune.model import Model
 from shardq.finetune.objectives import Part, Poll, objective_of
 from shardq.finetune.options import Options
@@ -85,18 +85,18 @@ class Stepper:
         """Learn from `sequences`, alike on all ranks, and return what there is to log."""
         self.optimizer.zero_grad()
         parts = self._objective.parts(sequences, self.poll, training=True)
-        count = self._objective.count(sequences)
-        means, norm = self._gradients(parts, count, step)
+        means, norm = self._gradients(parts, sequences, step)
         # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
             self.loss_scale, self._calm_steps = self.loss_scale / 2, 0
-            means, norm = self._gradients(parts, count, step)
+            means, norm = self._gradients(parts, sequences, step)
         if self._options.max_grad_norm:
             clip_grads_with_norm_(self._parameters, self._options.max_grad_norm, norm)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        logged = self._named(means) | {"grad_norm": norm.item()}
+        logged = {name: mean.item() for name, mean in means.items()}
+        logged |= {"grad_norm": norm.item(), **self.model.routers.load()}
         if self.scaled:
             logged["loss_scale"] = self.loss_scale
             self._calm_steps = (self._calm_steps + 1) % _CALM_STEPS
@@ -117,29 +117,36 @@ class Stepper:
                 self.poll()
                 total += objective.sums(part)[1]
         dist.all_reduce(total)
-        return self._named(total / count)
-
-    def _named(self, means: Tensor) -> dict[str, float]:
-        return dict(zip(self._objective.names, means.tolist(), strict=True))
+        return dict(zip(objective.names, (total / count).tolist(), strict=True))
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.
             self.model.module.set_requires_gradient_sync(reduce)
             self._reduces = reduce
 
-    def _gradients(self, parts: list[Part], count: float, step: int) -> tuple[Tensor, Tensor]:
+    def _gradients(
+        self, parts: list[Part], sequences: Sequence[PackedSequence], step: int
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """The objective's means over all ranks, and the norm of the gradients that it leaves."""
-        options, device, ranks = self._options, self.model.device, _world.size()
+        options, device, routers = self._options, self.model.device, self.model.routers
         self.optimizer.zero_grad()
+        routers.start_step()
+        count, tokens = self._objective.count(sequences), count_tokens(sequences)
         total = torch.zeros(len(self._objective.names), device=device)
+        balance = torch.zeros(1, device=device)
         with self.model.dropping(options.seed, step, _world.rank()):
             for part in parts:
                 self.poll()
                 # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
                 self._reduce_gradients(part is parts[-1] or options.cpu_offload)
-                loss, sums = self._objective.sums(part)
+                rows = [count_tokens([row]) for row in part.rows], part.batch.input_ids.shape
+                with routers.watching(*rows):
+                    loss, sums = self._objective.sums(part)
+                if routers.weight:
+                    own = routers.loss(*rows) / tokens
+                    loss, balance = loss + routers.weight * count * own, balance + own.detach()
                 # Gradients are averaged over the ranks; the factor turns that into a sum.
-                (loss * (self.loss_scale * ranks / count)).backward()
+                (loss * (self.loss_scale * _world.size() / count)).backward()
                 total += sums
 
         gradients = [p.grad for p in self._parameters if p.grad is not None]
@@ -147,6 +154,7 @@ class Stepper:
             for shard in map(local_part, gradients):
                 shard /= self.loss_scale
         # One collective for all the sums.
-        sums = torch.cat([total / count, squares_here(gradients, device)[None]])
+        sums = torch.cat([total / count, balance, squares_here(gradients, device)[None]])
         dist.all_reduce(sums)
-        return sums[:-1], sums[-1].sqrt()
+        means = dict(zip(self._objective.names, sums, strict=False))
+        return means | ({"router_loss": sums[-2]} if routers.weight else {}), sums[-1].sqrt()

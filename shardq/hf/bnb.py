@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from shardq._compat.transformers_internals import should_convert_module
 from shardq.format import NF4_VALUES, RowFormat
 from shardq.hf.files import Span, Stored
 from shardq.hf.matrices import Matrix
@@ -23,6 +24,13 @@ from shardq.tensor.nf4 import NF4Tensor
 _STATE = ".quant_state.bitsandbytes__nf4"
 _SIDE_TENSORS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 _BLOCK_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
+_JOINED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+}
 
 
 class BnbWeight(Matrix):
@@ -142,7 +150,18 @@ def write_weight(name: str, weight: NF4Tensor) -> dict[str, torch.Tensor]:
     }
 
 
-def write_config(dtype: torch.dtype, skipped: list[str]) -> dict[str, Any]:
+def joined_name(name: str) -> str:
+    """The name of the layer that vLLM makes of this one and its neighbours, or else its own."""
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + _JOINED.get(last, last)
+
+
+def write_config(dtype: torch.dtype, skipped: list[str], packed: list[str]) -> dict[str, Any]:
+    # transformers takes each entry as a prefix or a suffix, so some have to be anchored.
+    names = [
+        name if all(should_convert_module(other, [name]) for other in packed) else f"{name}$"
+        for name in dict.fromkeys([*skipped, *map(joined_name, skipped)])
+    ]
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
@@ -151,7 +170,7 @@ def write_config(dtype: torch.dtype, skipped: list[str]) -> dict[str, Any]:
         "bnb_4bit_use_double_quant": False,
         "bnb_4bit_quant_storage": "uint8",
         "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
-        "llm_int8_skip_modules": skipped,
+        "llm_int8_skip_modules": names,
     }
 
 

@@ -75,7 +75,7 @@ def instantiate(kind: Any, config: Any, **options: Any) -> Any:
                 )
             return kind.from_config(config, **options)
         for part in (config, config.get_text_config()):
-            if isinstance(part, kind.config_class or PreTrainedConfig):
+            if isinstance(part, getattr(kind, "config_class", None) or PreTrainedConfig):
                 return transformers_internals.from_config(kind, part, **options)
     raise ValueError(
         f"{kind.__name__} cannot be built from a {config.model_type} checkpoint. "

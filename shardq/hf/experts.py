@@ -162,7 +162,7 @@ def _stack(experts: Any, name: str, own: range | None, dtype: torch.dtype) -> St
 
 def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
     if isinstance(experts, Llama4TextExperts):
-        stock = partial(_gate_halves, experts.act_fn)
+        stock: Callable[[Tensor], Tensor] = partial(_gate_halves, experts.act_fn)
     else:
         stock = experts_internals.gate_of(experts) if experts.has_gate else experts.act_fn
     name = vars(experts).get("_shardq_activation")

@@ -16,7 +16,16 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+# How the weight files' names start, in transformers and in diffusers.
+USUAL, DIFFUSERS = "model", "diffusion_pytorch_model"
+PROCESSOR_CONFIGS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+# Where a model remembers the folder that it was filled from.
+ORIGIN = "_shardq_origin"
 
 _DTYPES = {
     "F64": torch.float64,
@@ -86,23 +95,29 @@ def stored_tensors(folder: str) -> dict[str, Stored]:
 
 def weight_files(source: str, find: Callable[[str], str]) -> tuple[str, list[str]]:
     """The checkpoint's folder and its weight files. `find` gives a file's path, or an OSError."""
-    try:
-        only = find(SAFE_WEIGHTS_NAME)
-        return os.path.dirname(only), [only]
-    except OSError as error:
+    errors = []
+    for name in [
+        f"{s}.safetensors{end}" for s in (USUAL, DIFFUSERS) for end in ("", ".index.json")
+    ]:
         try:
-            index = find(SAFE_WEIGHTS_INDEX_NAME)
-        except OSError:
-            raise FileNotFoundError(
-                f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {source}. "
-                "Only safetensors can be read by rows: convert other formats with transformers' "
-                f"save_pretrained. ({error})"
-            ) from error
+            first = find(name)
+        except OSError as error:
+            errors.append(error)
+        else:
+            files = map(find, _indexed(first)) if name.endswith(".json") else [first]
+            return os.path.dirname(first), list(files)
+    raise FileNotFoundError(
+        f"Found neither {USUAL}.safetensors nor {USUAL}.safetensors.index.json in {source}. "
+        "Only safetensors can be read by rows: convert other formats with transformers' "
+        f"save_pretrained. ({errors[0]})"
+    ) from errors[0]
+
+
+def _indexed(index: str) -> list[str]:
     try:
-        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is damaged ({error!r}). Download or copy it again.") from error
-    return os.path.dirname(index), [find(name) for name in names]
 
 
 def _existing(folder: str, name: str) -> str:

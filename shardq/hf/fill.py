@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from shardq import _world
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, calibration, hub, stream, tree
+from shardq.hf import adapters, calibration, files, hub, stream, tree
 from shardq.hf.allocation import allocate, compute_buffers, refuse_blank_buffers
 from shardq.hf.as_stored import adopt_, source_format
 from shardq.hf.catalog import Catalog, Entry
@@ -90,6 +90,7 @@ def fill_(
             compute_buffers(base, blank)
         filled = matches()  # Allocating may have replaced the tensors.
         stream.transfer([piece for found in filled for piece in stream.pieces(*found)], compute)
+    vars(base)[files.ORIGIN] = folder
     transformers_internals.keep_weights_unscaled(base)
     if batches:  # Before the adapter starts, since DoRA reads the weights.
         calibration.calibrate_(base, catalog.entries, batches, compute or home)

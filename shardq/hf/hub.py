@@ -105,7 +105,7 @@ def _folder(source: str | os.PathLike[str], options: HubOptions, commit: str | N
     if commit is None:
         return model_name(os.path.join(name, options.subfolder)) if options.subfolder else name
     download = partial(_download, name, replace(options, revision=commit))
-    for optional in (CONFIG_NAME, GENERATION_CONFIG_NAME):
+    for optional in (CONFIG_NAME, GENERATION_CONFIG_NAME, *files.PROCESSOR_CONFIGS):
         with suppress(OSError):
             download(optional)
     return files.weight_files(name, download)[0]

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import copy
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from peft import PeftModel
@@ -23,17 +24,16 @@ from transformers.pytorch_utils import Conv1D
 from shardq import _world
 from shardq._compat import torch_internals
 from shardq._compat.transformers_internals import kept_in_float32, loading, should_convert_module
-from shardq.hf import bnb, tree
+from shardq.hf import adapters, bnb, files, merging, tree
 from shardq.hf.writer import Writer
 from shardq.parallel import shards
+from shardq.quantize.batches import Batch, Calibration, read_batches
 from shardq.tensor.nf4 import NF4Tensor
-
-# Merging holds a few fp32 copies of a weight; larger weights than this are merged on the CPU.
-_DEVICE_MERGE_ELEMENTS = 1 << 27
 
 # Marks a model whose embeddings or head came from an adapter's files, and so must go back there.
 OWN_ENDS = "_shardq_own_ends"
 
+Format = Literal["adapter", "merged", "bitsandbytes", "merged-bitsandbytes"]
 # The work that is left for the writing rank once the collectives before it are done.
 Step = Callable[[Writer], None]
 
@@ -41,32 +41,38 @@ Step = Callable[[Writer], None]
 def export(
     model: Any,
     path: str | os.PathLike[str],
-    format: Literal["adapter", "merged", "bitsandbytes"] = "adapter",
+    format: Format = "adapter",
     *,
+    calibration: Calibration | None = None,
     add_files: Callable[[Path], object] | None = None,
 ) -> None:
     """Write `model` to the folder `path`. If it is sharded, every rank must call this.
 
     - `"adapter"`: the PEFT adapter alone.
-    - `"merged"`: the decoded base plus the active adapter, as a dense transformers model.
+    - `"merged"`: the decoded base plus the active adapter, as a dense model.
     - `"bitsandbytes"`: the NF4 base without the adapter, for transformers with bitsandbytes.
+    - `"merged-bitsandbytes"`: the same with the adapter merged in. It needs `calibration`:
+      batches like those that the adapter was trained on.
 
     `add_files(folder)` may write more files, such as a tokenizer's. It runs on the writing rank,
     and they appear in `path` together with the rest, or not at all.
     """
-    formats = {"adapter": _adapter, "merged": _merged, "bitsandbytes": _bitsandbytes}
-    sharded = shards.reshard(model)
+    sharded, base = shards.reshard(model), tree.base_model(model)
     writer = None
     try:
         with shards.together(sharded):
-            if format not in formats:
-                raise ValueError(f"format must be one of {', '.join(formats)}, not {format!r}.")
+            _check_arguments(format, calibration)
             folder = Path(path).expanduser()
             _check(model, folder, format)
+            batches = None if calibration is None else read_batches(calibration, base)
             if not sharded or _world.rank() == 0:
-                writer = Writer(folder)
+                writer = Writer(folder, files.DIFFUSERS if _is_diffusers(base) else files.USUAL)
         with torch.no_grad():
-            for step in formats[format](model):
+            if format == "adapter":
+                steps = _adapter(model)
+            else:
+                steps = _merged(base) if format == "merged" else _bitsandbytes(base, batches)
+            for step in steps:
                 with shards.together(sharded):
                     if writer:
                         step(writer)
@@ -77,6 +83,22 @@ def export(
     finally:
         if writer:
             writer.close()
+
+
+def _check_arguments(format: str, calibration: Any) -> None:
+    if format not in get_args(Format):
+        raise ValueError(f"format must be one of {', '.join(get_args(Format))}, not {format!r}.")
+    if format == "merged-bitsandbytes" and calibration is None:
+        raise ValueError(
+            "format='merged-bitsandbytes' needs calibration, or 4 bits would round much of the "
+            "adapter away. Pass calibration=batches, with some of the training data."
+        )
+    if format != "merged-bitsandbytes" and calibration is not None:
+        raise ValueError(f"format={format!r} rounds nothing to 4 bits. Leave calibration out.")
+
+
+def _is_diffusers(base: nn.Module) -> bool:
+    return hasattr(base, "save_config") and not isinstance(base, PreTrainedModel)
 
 
 def _check(model: nn.Module, folder: Path, format: str) -> None:
@@ -90,18 +112,18 @@ def _check(model: nn.Module, folder: Path, format: str) -> None:
                 "Pass the PeftModel, or use format='merged' or 'bitsandbytes'."
             )
         return
-    if not isinstance(base, PreTrainedModel):
+    if not (isinstance(base, PreTrainedModel) or (format == "merged" and _is_diffusers(base))):
         raise TypeError(
             f"format={format!r} needs a transformers model, not {type(base).__name__}. "
             "Use shardq.save_checkpoint."
         )
-    if format == "merged" and any(
+    if format.startswith("merged") and any(
         module.active_peft_config.is_prompt_learning
         for module in model.modules()
         if isinstance(module, PeftModel)
     ):
         raise ValueError("A learned prompt cannot be merged into weights. Use format='adapter'.")
-    if format == "bitsandbytes" and any(
+    if format.endswith("bitsandbytes") and any(
         type(module).__name__ == "Llama4TextExperts" for module in base.modules()
     ):
         raise ValueError(
@@ -130,11 +152,11 @@ def _adapter(model: nn.Module) -> Iterator[Step]:
     for name, tensor in named:
         # PEFT picks from these; of the base it may want the biases.
         if id(tensor) not in in_base or name.endswith("bias"):
-            state[torch_internals.plain_name(name)] = _dense(shards.whole(tensor))
+            state[torch_internals.plain_name(name)] = merging.decoded_on_host(shards.whole(tensor))
 
     def write(writer: Writer) -> None:
         # PEFT looks keys up by module name, so it gets the modules without their wrappers.
-        plain = _clone(peft_model, torch.detach)
+        plain = merging.clone(peft_model, torch.detach)
         with writer.writing():
             plain.save_pretrained(
                 str(writer.staging), state_dict=state, save_embedding_layers=resized
@@ -145,7 +167,8 @@ def _adapter(model: nn.Module) -> Iterator[Step]:
 
 def _origin(base: Any) -> str:
     """Where the model was loaded from. Its name leaves out the revision and the subfolder."""
-    return getattr(getattr(base, "hf_quantizer", None), "folder", None) or base.name_or_path
+    folder = getattr(getattr(base, "hf_quantizer", None), "folder", None)
+    return folder or vars(base).get(files.ORIGIN) or getattr(base, "name_or_path", "")
 
 
 def _was_resized(base: Any) -> bool:
@@ -160,162 +183,130 @@ def _was_resized(base: Any) -> bool:
     return len(sizes) > 1
 
 
-def _merged(model: nn.Module) -> Iterator[Step]:
-    base = tree.base_model(model)
-    blank = tree.blank_copy(base)
-    config = _export_config(base)
+def _merged(base: Any) -> Iterator[Step]:
+    blank = None if _is_diffusers(base) else tree.blank_copy(base)
     block: dict[str, torch.Tensor] = {}
 
     def flush(writer: Writer) -> None:
         # Back to the keys of the original checkpoint, which may join tensors within a block.
-        writer.add(loading.revert_weight_conversion(blank, dict(block)))
+        writer.add(block if blank is None else loading.revert_weight_conversion(blank, dict(block)))
         block.clear()
 
     def add(name: str, make: Callable[[], dict[str, torch.Tensor]], writer: Writer) -> None:
         if block and tree.block_of(name) != tree.block_of(next(reversed(block))):
             flush(writer)
-        block.update(make())
+        block.update({key: merging.decoded_on_host(tensor) for key, tensor in make().items()})
 
-    untie = _ends_differ(base)
-    if untie:
-        for part in (config, config.get_text_config()):
-            part.tie_word_embeddings = False
-    seen: set[int] = set()
-    for name, layer in tree.layers(base):
-        if tree.is_adapted(layer):
-            # Tied layers with a tied adapter merge to the same values, which are written once.
-            tensors = {key: id(t) for key, t in tree.base_state(layer, name).items()}
-            keys = {key for key, tensor in tensors.items() if untie or tensor not in seen}
-            seen.update(tensors.values())
-            if keys:
-                yield partial(add, name, partial(_merge, name, _clone(layer, shards.whole), keys))
-        elif state := _unseen(layer, set() if untie else seen):
-            yield partial(add, name, partial(_decode, name, state))
+    untie = merging.ends_differ(base)
+    for name, make in _gathered(base, merge=True, untie=untie):
+        yield partial(add, name, make)
     yield flush
-    yield partial(_write_configs, config, base)
-
-
-def _ends_differ(base: Any) -> bool:
-    """Whether the adapter changes the embeddings or the head in a way that the other lacks."""
-    if not any(map(tree.is_adapted, ends := tree.ends(base))):
-        return False
-    frozen = {id(tensor) for tensor in tree.base_state(base).values()}
-    return len({frozenset(map(id, end.parameters())) - frozen for end in ends}) > 1
-
-
-def _unseen(layer: nn.Module, seen: set[int]) -> dict[str, torch.Tensor]:
-    """The layer's own tensors, gathered, without those tied to an earlier one."""
-    state = {key: t for key, t in tree.own_state(layer).items() if id(t) not in seen}
-    seen.update(map(id, state.values()))
-    return {key: shards.whole(tensor) for key, tensor in state.items()}
-
-
-def _clone(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """An unsharded copy of `module` with converted tensors. FSDP2 forbids `deepcopy`."""
-    clone = object.__new__(tree.plain_class(module))
-    for key, value in vars(module).items():
-        vars(clone)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    vars(clone).pop("__deepcopy__", None)  # That would gather from the sharded module.
-    for name, parameter in module.named_parameters(recurse=False):
-        clone.register_parameter(name, nn.Parameter(convert(parameter), requires_grad=False))
-    for name, child in module.named_children():
-        clone.add_module(name, _clone(torch_internals.unwrap(child), convert))
-    return clone
-
-
-def _merge(name: str, layer: nn.Module, keys: set[str]) -> dict[str, torch.Tensor]:
-    """Have PEFT merge an fp32 copy of the layer, then round once."""
-    dtypes = {key: tensor.dtype for key, tensor in tree.base_state(layer, name).items()}
-    on_cpu = max(parameter.numel() for parameter in layer.parameters()) > _DEVICE_MERGE_ELEMENTS
-
-    def to_fp32(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach().cpu() if on_cpu else tensor.detach()
-        if isinstance(tensor, NF4Tensor):
-            return tensor.dequantize(torch.float32)
-        return tensor.to(torch.float32, copy=True)
-
-    dense = _clone(layer, to_fp32)
-    if hasattr(type(dense), "unload_and_optionally_merge_module"):
-        dense = dense.unload_and_optionally_merge_module(
-            merge=True, safe_merge=False, adapter_names=None
-        )
+    if blank is None:
+        yield lambda writer: base.save_config(writer.staging)
     else:
-        dense.merge()
-    state = tree.base_state(dense, name)
-    merged = {key: t.detach().to(dtypes[key]) for key, t in state.items() if key in keys}
-    for key, tensor in merged.items():
-        if not tensor.isfinite().all():
-            raise ValueError(
-                f"{key} has NaN or infinite values once merged. "
-                "Training may have diverged: export an earlier checkpoint."
-            )
-    return {key: tensor.cpu() for key, tensor in merged.items()}
+        yield partial(_write_configs, _export_config(base, untie), base)
 
 
-def _decode(name: str, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {tree.join(name, key): _dense(tensor) for key, tensor in state.items()}
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, NF4Tensor):
-        return tensor.cpu()
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    step = max(1, _DEVICE_MERGE_ELEMENTS * len(dense) // dense.numel())
-    for rows, packed in zip(dense.split(step), tensor.split(step), strict=True):
-        rows.copy_(packed.dequantize())
-    return dense
-
-
-def _bitsandbytes(model: nn.Module) -> Iterator[Step]:
-    base = tree.base_model(model)
-    kept_dense = kept_in_float32(base)
-    packed, skipped, decoded = [], [], []
+def _gathered(
+    base: Any, merge: bool, untie: bool, replaced: dict[str, torch.Tensor] | None = None
+) -> Iterator[tuple[str, Callable[[], dict[str, torch.Tensor]]]]:
+    """Gather each layer in turn; yield its name, and what makes its tensors with no collective."""
     seen: set[int] = set()
+    replaced = replaced or {}
+    for name, layer in tree.layers(base) if merge else tree.base_layers(base):
+        if adapted := tree.is_adapted(layer):
+            state = tree.base_state(layer, name)
+        else:
+            state = {tree.join(name, key): t for key, t in tree.own_state(layer).items()}
+        # Tied layers, also with a tied adapter, have the same values, which are written once.
+        state = {key: tensor for key, tensor in state.items() if untie or id(tensor) not in seen}
+        seen.update(map(id, state.values()))
+        to_merge = [key for key in state if adapted and key not in replaced]
+        whole = {k: shards.whole(replaced.get(k, t)) for k, t in state.items() if k not in to_merge}
+        if to_merge:
+            yield (
+                name,
+                partial(_beside_merged, whole, name, merging.clone(layer, shards.whole), to_merge),
+            )
+        elif whole:
+            yield name, whole.copy
 
-    def add(name: str, state: dict[str, Any], pack: bool, writer: Writer) -> None:
-        if pack:
-            writer.add(bnb.write_weight(tree.join(name, "weight"), state.pop("weight")))
-        writer.add(_decode(name, state))
 
-    for name, layer in tree.base_layers(base):
-        state = _unseen(layer, seen)
-        weight = state.get("weight")
-        is_linear = tree.plain_class(layer) is nn.Linear
-        pack = (
-            is_linear
-            and isinstance(weight, NF4Tensor)
-            and bnb.can_write(weight)
-            and should_convert_module(name, kept_dense)
-        )
-        if pack:
-            packed.append(name)
-        elif is_linear or isinstance(layer, Conv1D):
-            skipped.append(name)
-        if not pack and any(isinstance(tensor, NF4Tensor) for tensor in state.values()):
-            decoded.append(name)
-        if state:
-            yield partial(add, name, state, pack)
-    if decoded:
+def _beside_merged(
+    others: dict[str, torch.Tensor], name: str, layer: nn.Module, keys: list[str]
+) -> dict[str, torch.Tensor]:
+    return others | merging.merge(name, layer, keys)
+
+
+def _bitsandbytes(base: Any, batches: list[Batch] | None) -> Iterator[Step]:
+    """With `batches`, the adapter is merged in."""
+    layers, merge = dict(tree.base_layers(base)), batches is not None
+    packed = _held_by_bitsandbytes(base, layers, merge)
+    weights = {tree.join(name, "weight"): name for name in packed}
+    replaced = None
+    if batches is not None:
+        adapted = {name for name, layer in tree.layers(base) if tree.is_adapted(layer)}
+        changed = [key for key, name in weights.items() if name in adapted]
+        replaced = merging.repack(base, changed, batches)
+
+    def add(make: Callable[[], dict[str, Any]], writer: Writer) -> None:
+        for key, tensor in make().items():
+            if key in weights:
+                writer.add(bnb.write_weight(key, tensor))
+            else:
+                writer.add({key: merging.decoded_on_host(tensor)})
+
+    untie = merge and merging.ends_differ(base)
+    for _, make in _gathered(base, merge, untie, replaced):
+        yield partial(add, make)
+    dense = {name: layer for name, layer in layers.items() if name not in packed}
+    if decoded := [name for name, layer in dense.items() if _packed_tensors(layer)]:
         warnings.warn(
             f"{len(decoded)} NF4 modules, such as {decoded[0]}, are written dense. bitsandbytes "
-            "holds exactly only nn.Linear weights whose rows are whole blocks of 64 or more.",
+            "holds exactly only nn.Linear weights whose rows are whole blocks of 64 or more, and "
+            "vLLM takes the layers that it joins only if all or none are packed.",
             stacklevel=3,
         )
-    # transformers takes each entry as a prefix or a suffix, so some have to be anchored.
     skipped = [
-        name if all(should_convert_module(other, [name]) for other in packed) else f"{name}$"
-        for name in skipped
+        n for n, m in dense.items() if tree.plain_class(m) is nn.Linear or isinstance(m, Conv1D)
     ]
-    config = _export_config(base)
-    config.quantization_config = bnb.write_config(config.dtype, skipped)
+    config = _export_config(base, untie)
+    config.quantization_config = bnb.write_config(config.dtype, skipped, packed)
     yield partial(_write_configs, config, base)
 
 
-def _export_config(model: Any) -> Any:
+def _packed_tensors(layer: nn.Module) -> dict[str, NF4Tensor]:
+    own = {key: shards.local(tensor) for key, tensor in tree.own_state(layer).items()}
+    return {key: shard for key, shard in own.items() if isinstance(shard, NF4Tensor)}
+
+
+def _held_by_bitsandbytes(base: Any, layers: dict[str, nn.Module], merge: bool) -> list[str]:
+    """The layers that are written packed. One whose weight is tied to an earlier one is not."""
+    kept_dense, seen = kept_in_float32(base), set[int]()
+    copied = {name for name, _ in adapters.trained_copies(base)} if merge else set()
+    able = {}
+    for name, layer in layers.items():
+        state, weight = tree.own_state(layer), _packed_tensors(layer).get("weight")
+        if tree.plain_class(layer) is nn.Linear:
+            able[name] = (
+                weight is not None
+                and id(state["weight"]) not in seen
+                and bnb.can_write(weight)
+                and should_convert_module(name, kept_dense)
+                and not any(f"{name}.".startswith(f"{copy}.") for copy in copied)
+            )
+        seen.update(map(id, state.values()))
+    left_out = {bnb.joined_name(name) for name in able if not able[name]}
+    return [name for name in able if bnb.joined_name(name) not in left_out]
+
+
+def _export_config(model: Any, untie: bool) -> Any:
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     config.architectures = [tree.plain_class(model).__name__]
     config.dtype = next(t.dtype for t in tree.base_state(model).values() if t.is_floating_point())
+    for part in (config, config.get_text_config()) if untie else ():
+        part.tie_word_embeddings = False
     return config
 
 
@@ -324,3 +315,6 @@ def _write_configs(config: Any, model: Any, writer: Writer) -> None:
     if model.can_generate():
         # save_pretrained would refuse the inconsistent settings that many models ship with.
         model.generation_config.to_json_file(writer.staging / "generation_config.json")
+    for name in files.PROCESSOR_CONFIGS if _origin(model) else ():
+        if (file := Path(_origin(model), name)).is_file():
+            shutil.copyfile(file, writer.staging / name)

@@ -153,5 +153,5 @@ def _write_across(
         if row % height == 0:
             target, whole = stack[expert].T, unfinished.pop()
             if isinstance(target, NF4Tensor):
-                target, whole = target.packed, ops.quantize(whole, target.row_format)
+                whole, target = ops.quantize(whole, target.row_format), target.packed
             target.copy_(whole)

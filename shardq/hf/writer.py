@@ -14,18 +14,19 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 FILE_BYTES = 1 << 30
 STAGING_PREFIX = ".export-"
 _CARD = "README.md"
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_AFTER_STEM = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 
 
 class Writer:
     """Collects files in `staging`, a hidden folder inside `path`, until `commit`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stem: str) -> None:
+        """`stem` is how the names of the weight files start."""
+        self._stem = stem
         path.mkdir(parents=True, exist_ok=True)
         self.path, self.staging = path, Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=path))
         self._pending: dict[str, torch.Tensor] = {}
@@ -71,21 +72,22 @@ class Writer:
     def commit(self) -> None:
         self._flush()
         count = len(self._files)
-        names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        for i, name in enumerate([SAFE_WEIGHTS_NAME] if count == 1 else names):
+        only, index_name = f"{self._stem}.safetensors", f"{self._stem}.safetensors.index.json"
+        names = [f"{self._stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        for i, name in enumerate([only] if count == 1 else names):
             (self.staging / str(i)).rename(self.staging / name)
         if count > 1:
             places = {key: names[i] for i, keys in enumerate(self._files) for key in keys}
             index = {"metadata": {"total_size": self._total_bytes}, "weight_map": places}
-            (self.staging / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))
+            (self.staging / index_name).write_text(json.dumps(index, indent=2))
         files = [f.relative_to(self.staging) for f in self.staging.rglob("*") if f.is_file()]
         if count:
             # The old index goes first and the new one comes last, so none mixes two exports.
-            (self.path / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
+            (self.path / index_name).unlink(missing_ok=True)
             for old in self.path.iterdir():
-                if _WEIGHTS.fullmatch(old.name) and Path(old.name) not in files:
+                if re.fullmatch(self._stem + _AFTER_STEM, old.name) and Path(old.name) not in files:
                     old.unlink(missing_ok=True)
-        for file in sorted(files, key=lambda f: f.name == SAFE_WEIGHTS_INDEX_NAME):
+        for file in sorted(files, key=lambda f: f.name == index_name):
             target = self.path / file
             if file.name != _CARD or self._replaces_card or not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)

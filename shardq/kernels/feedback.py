@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardq.format import NF4_VALUES
 from shardq.kernels import ops
+from shardq.kernels.twins import Function, twins_of
 
 # Inputs that are rounded between two matrix products.
 TILE = 64
@@ -30,13 +32,13 @@ def round_in_turn(weights: Tensor, scales: Tensor, carry: Tensor) -> Tensor:
     """
     errors, scales, carry = weights.contiguous(), scales.contiguous(), carry.contiguous()
     codes = torch.empty_like(errors, dtype=torch.uint8)
-    step, table = round_tile, levels(errors.device)
-    if ops.backend(errors.device) == "triton":
-        step = importlib.import_module("shardq.kernels.triton.feedback").round_tile
+    kernels, table = _kernels(errors.device), levels(errors.device)
     for start in range(0, len(errors), TILE):
         tile = slice(start, start + TILE)
         wanted = torch.addmm(errors[tile], carry[:start, tile].T, errors[:start])
-        step(wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile], table)
+        kernels.round_tile(
+            wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile], table
+        )
     return codes
 
 
@@ -58,3 +60,22 @@ def round_tile(
         code.copy_(nearest)
         error.sub_(values.index_select(0, nearest).mul_(scale))
         wanted[later:].addr_(shares[later:], error)
+
+
+@functools.cache
+def _kernels(device: torch.device) -> Any:
+    plain = SimpleNamespace(round_tile=round_tile)
+    if ops.backend(device) != "triton":
+        return plain
+    return twins_of(plain, "shardq.kernels.triton.feedback", agrees)
+
+
+def agrees(fast: Function, slow: Function, args: tuple[Any, ...]) -> bool:
+    """Nearly all outputs get the same codes. A tie that falls the other way changes the rest."""
+    wanted, errors, scales, carry, codes, table = args
+    results = [(errors.clone(), torch.zeros_like(codes)) for _ in range(2)]
+    for function, (own_errors, own_codes) in zip((fast, slow), results, strict=True):
+        function(wanted.clone(), own_errors, scales, carry, own_codes, table)
+    (errors, codes), (expected_errors, expected_codes) = results
+    close = (errors - expected_errors).abs() <= 1e-4 * scales.abs()
+    return bool(((codes == expected_codes) & close).all(0).float().mean() > 0.95)

@@ -55,7 +55,7 @@ def token_log_probs(
     bias = None if bias is None else bias.to(dtype)
     indices, values = (rows[0], rows[1].to(dtype)) if rows else (None, None)
     if rows and (weight.requires_grad or (bias is not None and bias.requires_grad)):
-        weight, indices, values = weight.index_copy(0, indices, values), None, None
+        weight, indices, values = weight.index_copy(0, rows[0], rows[1].to(dtype)), None, None
     with autocast_off(kind):
         arguments = (hidden.to(dtype), weight, bias, values, indices, targets.long())
         return _LogProbs.apply(*arguments, rule or LogitRule(), torch.is_grad_enabled())

@@ -47,6 +47,13 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def compute_device(tensor: torch.Tensor) -> torch.device:
+    """Where `tensor` is used, which is not where an offloaded shard lies."""
+    if isinstance(tensor, DTensor):
+        return torch.device(tensor.device_mesh.device_type)
+    return tensor.device
+
+
 def reshard(model: nn.Module) -> bool:
     """Put the shards back where a forward left gathered copies; return whether there are any."""
     for module in model.modules():

@@ -46,6 +46,7 @@ def read_batches(calibration: Calibration, model: nn.Module) -> list[Batch]:
         raise ValueError(f"calibration is empty; pass {_EXPECTED}, or None.")
     settings = {"use_cache": False} if _has_cache(model) else {}
     batches = []
+    ids: Any
     for number, batch in enumerate(given):
         if isinstance(batch, Tensor) and batch.dim():
             ids = _as_batch(batch)

@@ -144,7 +144,8 @@ class Calibrator:
         total, usage = None, None
         for name, index in list(moments):
             found, share = moments.pop((name, index)), self._shares[name]
-            dense, shard = weights[name].detach(), share.weight
+            dense = weights[name].detach()
+            shard: Any = share.weight
             held = range(share.first, share.first + len(shard))
             if not held or (dense.dim() == 3 and index not in held):
                 continue

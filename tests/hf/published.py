@@ -73,7 +73,7 @@ def scheme(preset, targets=("Linear",), **weights):
 
 
 def _compress(matrices, schemes, ignore=()):
-    """The library's tensors for linear layers of these weights, its decoding, and its compressor."""
+    """The library's tensors for layers of these weights, its decoding, and its compressor."""
     model = nn.Module()
     for key, weight in matrices.items():
         parent, (*path, last, _) = model, key.split(".")

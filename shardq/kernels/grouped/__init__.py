@@ -1,4 +1,4 @@
-"""Products with a stack of experts. `reference` defines them; Triton has twins of the same names."""
+"""Products with a stack of experts. `reference` defines them, and Triton has twins of them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,12 @@ from torch import Tensor
 from shardq._compat.torch_internals import operators_are_watched
 from shardq.kernels import ops, step
 from shardq.kernels.grouped import reference
+from shardq.kernels.twins import Function, twins_of
+
+# The most of a stack that is decoded at once.
+DECODED_BYTES = 256 << 20
+# Of the largest value: several times what the order of a 16-bit sum can change.
+_TOLERANCE = 0.04
 
 
 def kernels_for(tensor: Tensor) -> Any:
@@ -24,7 +30,25 @@ def kernels_for(tensor: Tensor) -> Any:
 def _kernels(device: torch.device, dtype: torch.dtype) -> Any:
     if not step.has_triton(device, dtype):
         return reference
-    return step.twins_of(reference, "shardq.kernels.triton.grouped")
+    return twins_of(reference, "shardq.kernels.triton.grouped", agrees)
+
+
+@torch.no_grad()
+def agrees(fast: Function, slow: Function, args: tuple[Any, ...]) -> bool:
+    def result(function: Function) -> Tensor:
+        if slow is not reference.product:
+            return function(*args)
+        function(*args[:-1], out := torch.zeros_like(args[-1]))
+        return out
+
+    expected = result(slow)
+    if not expected.numel():
+        return True
+    largest = torch.linalg.vector_norm(expected, torch.inf).float()
+    error = torch.linalg.vector_norm(expected.sub_(result(fast)), torch.inf)
+    limits = torch.finfo(expected.dtype)
+    # At the edge of an overflow, only one of the two may be finite.
+    return not largest < limits.max / 2 or bool(error <= _TOLERANCE * largest + limits.tiny)
 
 
 # One opaque operator: a tracer cannot follow group sizes that only the device knows.

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import warnings
-from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +11,7 @@ from torch import Tensor
 from shardq._compat.torch_internals import operators_are_watched
 from shardq.kernels import ops
 from shardq.kernels.step import reference
+from shardq.kernels.twins import twins_of
 
 
 def kernels_for(tensor: Tensor) -> Any:
@@ -38,34 +35,3 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> Any:
     if not has_triton(device, dtype):
         return reference
     return twins_of(reference, "shardq.kernels.triton.step")
-
-
-def twins_of(slow: Any, package: str) -> Any:
-    """The functions of a package of Triton kernels, with those of `slow` to fall back on."""
-    fast, kernels = importlib.import_module(package), SimpleNamespace()
-    for name in fast.__all__:
-        setattr(kernels, name, _giving_way(kernels, name, getattr(fast, name), getattr(slow, name)))
-    return kernels
-
-
-def _giving_way(
-    kernels: Any, name: str, fast: Callable[..., Any], slow: Callable[..., Any]
-) -> Callable[..., Any]:
-    """`fast`, until it fails to build for this card; from then on `slow`."""
-
-    def call(*args: Any) -> Any:
-        try:
-            return fast(*args)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # noqa: BLE001 (compilers raise many kinds)
-            result = slow(*args)  # A fault of the caller's is raised here.
-            setattr(kernels, name, slow)
-            warnings.warn(
-                f"The Triton kernel {name} failed ({str(error).strip()[-200:]}). "
-                "Plain torch takes its place, which is slower.",
-                stacklevel=1,
-            )
-            return result
-
-    return call

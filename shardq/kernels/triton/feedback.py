@@ -11,6 +11,8 @@ from torch import Tensor
 
 from shardq.kernels.triton.launch import Kernel, aligned
 
+__all__ = ["round_tile"]
+
 _OUTPUTS_A_WARP = 32
 
 

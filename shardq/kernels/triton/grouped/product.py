@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
+from shardq.kernels.grouped import DECODED_BYTES
 from shardq.kernels.triton.grouped.matmul import decode_kernel, finish_kernel, fused_kernel
 from shardq.kernels.triton.grouped.slots import most_slots
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
@@ -32,7 +33,6 @@ class Tile(NamedTuple):
 TILES = ((8, Tile(16, 32, 128, 4)), (48, Tile(64, 64, 64, 4)), (2**31, Tile(128, 128, 64, 8)))
 # Up to this many tokens for the average expert, the fused kernel decodes most weights only once.
 MOST_FUSED_TOKENS = 128
-DECODED_BYTES = 256 << 20
 _SLICE_STEP = 128
 _DECODED_SIDE = 64
 
@@ -68,7 +68,7 @@ def product(
 
 
 def _added(thin: Any, bias: Any, unread: Tensor) -> tuple[tuple[Tensor, ...], int, bool]:
-    """The narrow matrix, factor and bias as a kernel takes them; the rank; whether there's a bias."""
+    """The narrow matrix, factor and bias for a kernel; the rank; whether there is a bias."""
     tensors = (*(thin or (None, None)), bias)
     given = tuple(unread if tensor is None else aligned(tensor) for tensor in tensors)
     return given, thin[0].shape[1] if thin else 0, bias is not None
