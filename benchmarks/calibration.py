@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import json
 import statistics
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
+import shardq
 from benchmarks import texts
 from benchmarks.quality import BASELINE, CALIBRATED, decoded_weights, standard_error
 from benchmarks.report import Report, default_device, parser
@@ -106,6 +108,30 @@ class Study:
 
         return self.cached(f"{kind} adapter {seed} on {on}", measure)
 
+    def merged(self, kind: str, seed: int) -> dict[str, float]:
+        """The loss of that adapter once it is merged into its base, and held in 4 bits again."""
+
+        def measure() -> dict[str, float]:
+            calibration = self.calibration if kind == CALIBRATED else None
+            base = shardq.from_pretrained(
+                self.args.model, dtype=torch.bfloat16, calibration=calibration
+            )
+            model = self.adapted(base, self.adapter(kind, seed))
+            with tempfile.TemporaryDirectory() as folder:
+                shardq.export(model, f"{folder}/nearest codes", "merged")
+                shardq.export(
+                    model,
+                    f"{folder}/calibrated",
+                    "merged-bitsandbytes",
+                    calibration=self.calibration,
+                )
+                return {
+                    way: self.held_out_loss(shardq.from_pretrained(f"{folder}/{way}"))
+                    for way in ("nearest codes", "calibrated")
+                }
+
+        return self.cached(f"{kind} adapter {seed} merged", measure)
+
 
 @torch.no_grad()
 def start_from_residual_(model: nn.Module, dense: nn.Module) -> None:
@@ -134,6 +160,15 @@ def compare_bases(study: Study, report: Report) -> None:
         report.add("Held-out loss", row)
 
 
+def compare_merges(study: Study, report: Report, seed: int = 0) -> None:
+    for kind in (kind for kind in study.args.bases if kind in ("shardq", CALIBRATED)):
+        before, after = study.before(kind), study.after(kind, seed, kind)
+        row: dict[str, Any] = {"base": kind, "before": before, "with the adapter": after}
+        for way, loss in study.merged(kind, seed).items():
+            row |= {way: loss, f"{way}, share of the gain": (before - loss) / (before - after)}
+        report.add("Merged into 4 bits", row)
+
+
 def main() -> None:
     cli = parser(__doc__)
     cli.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -148,6 +183,7 @@ def main() -> None:
     report, study = Report("calibration", args.out), Study(args)
     report.notes.append(json.dumps(vars(args), default=str))
     compare_bases(study, report)
+    compare_merges(study, report)
     report.finish()
 
 

@@ -25,9 +25,9 @@ if _WARM:
 class Job:
     """`torchrun LAUNCHER --nproc-per-node RANKS SCRIPT ARGUMENTS`, with its output in a file."""
 
-    def __init__(self, script, *arguments, ranks=1, launcher=("--standalone",), env=()):
+    def __init__(self, script, *arguments, ranks=1, launcher=("--standalone",), env=(), warm=_WARM):
         words = [*launcher, "--nproc-per-node", ranks]
-        words += ["--start-method", "fork", "--run-path"] * _WARM
+        words += ["--start-method", "fork", "--run-path"] * warm
         words += [ROOT / script, *arguments]
         environment = {k: v for k, v in os.environ.items() if "ALLOC_CONF" not in k}
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -73,7 +73,8 @@ def _torchrun(words, environment, log):
 
     os.environ.clear()
     os.environ.update(environment)
-    torch.set_num_threads(1)
+    # A fork drops torch's thread pool, and autograd's threads would race to make a new one.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(file, stream.fileno())

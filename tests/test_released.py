@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig
+from safetensors.torch import load_file
 
+from shardq import from_pretrained, load_checkpoint
 from shardq.finetune import main
 from tests.finetune.tiny import metrics
 
@@ -27,14 +30,14 @@ NAMES = {
 ARGUMENTS = {
     "to_nf4": "tensor block_size scaler_block_size * double_quant search",
     "linear_nf4": "input weight bias *",
-    "quantize_": "model * filter_fn",
+    "quantize_": "model * filter_fn calibration quantize_embeddings experts_along_inputs",
     "save_checkpoint": "path model optimizer extra * include_frozen",
     "load_checkpoint": "path model optimizer *",
     "NF4Config": "block_size scaler_block_size * double_quant search skip_modules",
-    "export": "model path format *",
+    "export": "model path format * calibration add_files",
     "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
     "fsdp_options attn_implementation replicate_adapter revision token cache_dir subfolder "
-    "local_files_only",
+    "local_files_only auto_class vocab_size adapter expert_parallel calibration",
     "optimize_": "model * activations compile compute",
     "load_weights_": "model source * device seed",
 }
@@ -49,9 +52,17 @@ FLAGS = (
     "cache-dir dry-run epochs steps batch-size lr warmup weight-decay max-grad-norm lora-rank "
     "lora-alpha lora-targets seed micro-batch-size dtype compile activations cpu-offload "
     "shard-size attention plan eval-every sample-tokens tensorboard "
-    "no-compile compute columns"
+    "no-compile compute columns config calibrate quantize-embeddings hang-timeout optimizer "
+    "dpo-beta adapter expert-rank lora-dropout dora rslora add-tokens train-modules "
+    "expert-parallel sample-prompts prompts wandb"
 )
-STORED_RUN = Path(__file__).parent / "fixtures" / "run-v1"
+FIXTURES = Path(__file__).parent / "fixtures"
+# Each stored run, with its own flags. The later ones take what they lack from the first.
+RUNS = {
+    "run-v1": "",
+    "run-v1-gpt-oss": "",  # Its experts have blocks along their outputs, and no adapter.
+    "run-v2": "--calibrate 16 --optimizer adamw-8bit --lora-targets q_proj down_proj",
+}
 
 
 @pytest.mark.parametrize("module", NAMES)
@@ -83,16 +94,43 @@ def test_flags(capsys):
     assert [flag for flag in FLAGS.split() if f"--{flag}" not in words] == []
 
 
-def test_a_version_1_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys):
-    """The release stopped this run after step 3, and logged the same run left alone."""
-    monkeypatch.chdir(shutil.copytree(STORED_RUN, tmp_path / "stored"))
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stored_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys, run):
+    """Its release stopped this run after step 3, and logged the same run left alone."""
+    stored = shutil.copytree(FIXTURES / "run-v1", tmp_path / "stored")  # With the model and data.
+    shutil.rmtree(stored / "run")
+    monkeypatch.chdir(shutil.copytree(FIXTURES / run, stored, dirs_exist_ok=True))
     flags = (
         "--model model --data data.jsonl --out run --cache-dir cache --steps 6 --batch-size 4 "
-        "--seq-len 64 --lr 0.01 --lora-rank 2 --dtype fp32 --sample-tokens 0 --resume"
-    )
+        "--seq-len 64 --lr 0.01 --lora-rank 2 --dtype fp32 --sample-tokens 0 --resume "
+    ) + RUNS[run]
     assert main(flags.split()) == 0
     assert "resumed   after step 3" in capsys.readouterr().out
     logged = list(map(json.loads, Path("uninterrupted.jsonl").read_text().splitlines()))
     for name in ("loss", "grad_norm", "eval_loss", "tokens"):
         expected = {entry["step"]: entry[name] for entry in logged if name in entry}
         assert metrics("run", name) == pytest.approx(expected, rel=1e-4)
+
+
+def test_weights_of_format_version_2_open():
+    """A tiny gpt-oss from MXFP4 files: its saved model, its pickled stacks, and their values."""
+    stored = FIXTURES / "format-v2"
+    model, expected = from_pretrained(stored / "model"), load_file(stored / "decoded.safetensors")
+    pickled = torch.load(stored / "weights.pt")
+    assert pickled.keys() == expected.keys() and len(expected) == 2
+    for name, values in expected.items():
+        for weight in (model.get_parameter(name), pickled[name]):
+            assert weight.row_format.table == "fp4"
+            assert torch.equal(weight.dequantize().cpu(), values)
+
+
+def test_a_released_adapter_of_gpt_oss_gets_the_base_that_it_was_trained_on():
+    stored = FIXTURES / "run-v1-gpt-oss"
+    lora = LoraConfig(r=2, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    options = {"peft_config": lora, "dtype": torch.float32}
+    model = from_pretrained(stored / "model", **options)
+    released = from_pretrained(stored / "model", experts_along_inputs=False, **options)
+    stacks = [m.base_model.model.model.layers[0].mlp.experts.down_proj for m in (model, released)]
+    assert not torch.equal(*(stack.dequantize() for stack in stacks))
+    assert load_checkpoint(stored / "run/checkpoints/step-000003", model)["step"] == 3
+    assert torch.equal(*(stack.dequantize() for stack in stacks))

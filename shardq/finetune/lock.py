@@ -30,7 +30,7 @@ def holding(folder: Path, on_wait: Callable[[], None]) -> Iterator[Callable[[], 
         if not free:
             raise in_use
         try:
-            lease.acquire(timeout=1)  # Enough to see that a holder on this node is dead.
+            lease.acquire(timeout=LEASE_SECONDS / 60)  # Enough to see that a holder here is dead.
         except Timeout:
             on_wait()
             try:

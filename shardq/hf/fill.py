@@ -17,6 +17,7 @@ from shardq.hf import adapters, calibration, files, hub, stream, tree
 from shardq.hf.allocation import allocate, compute_buffers, refuse_blank_buffers
 from shardq.hf.as_stored import adopt_, source_format
 from shardq.hf.catalog import Catalog, Entry
+from shardq.hf.experts import use_grouped_experts_
 from shardq.hf.matching import Match, match, report, some
 from shardq.hf.stored_adapter import StoredAdapter
 from shardq.parallel import devices, shards
@@ -92,6 +93,7 @@ def fill_(
         stream.transfer([piece for found in filled for piece in stream.pieces(*found)], compute)
     vars(base)[files.ORIGIN] = folder
     transformers_internals.keep_weights_unscaled(base)
+    use_grouped_experts_(base)
     if batches:  # Before the adapter starts, since DoRA reads the weights.
         calibration.calibrate_(base, catalog.entries, batches, compute or home)
 

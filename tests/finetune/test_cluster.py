@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -63,7 +64,8 @@ def test_under_nohup_a_dropped_connection_changes_nothing(flags, tmp_path, monke
     ],
 )
 def test_a_signal_to_any_process_saves(launch, tmp_path, target, name, reason):
-    job = launch(*ENDLESS, ranks=2)
+    # Forked ranks would get a signal of their own when torchrun dies.
+    job = launch(*ENDLESS, ranks=2, **({"warm": False} if "torchrun" in reason else {}))
     wait_for_step(job, tmp_path / "out", 2)
     ranks = job.ranks()
     os.kill(job.pid if target == "torchrun" else ranks[1].pid, signal.Signals[name])
@@ -76,7 +78,8 @@ def test_the_shardq_command_saves_when_its_terminal_goes_away(flags, tmp_path):
     """As with ssh: the terminal closes, which sends SIGHUP and makes every print fail."""
     ours, theirs = pty.openpty()
     script = (
-        "import fcntl, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY)\n"
+        "import fcntl, signal, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY)\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # The tests may run under nohup.
         "from shardq.finetune.launch import main; sys.exit(main())"
     )
     job = subprocess.Popen(
@@ -89,7 +92,9 @@ def test_the_shardq_command_saves_when_its_terminal_goes_away(flags, tmp_path):
     os.close(theirs)
     shown = b""
     while 2 not in metrics(tmp_path):
-        shown += os.read(ours, 1 << 16)
+        assert job.poll() is None, shown
+        if select.select([ours], [], [], 0.05)[0]:
+            shown += os.read(ours, 1 << 16)
     ranks = psutil.Process(job.pid).children()
     os.close(ours)
     job.wait(120)

@@ -205,7 +205,7 @@ def test_dry_run_needs_no_weights(flags, llama, tmp_path, capsys):
         ("--shard-size 2", "must divide the number of ranks"),
         ("--eval-size 60", "leaves none of 60 samples"),
         ("--data missing.jsonl", "no such file"),
-        ("--lora-targets lm_head", "output head stays frozen"),
+        ("--lora-targets lm_head", "output head takes no adapter"),
     ],
 )
 def test_bad_settings_are_explained(flags, tmp_path, capsys, extra, message):

@@ -209,12 +209,15 @@ def test_maskless_attention_matches_masked(tmp_path, device, kind, flags):
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe"])
-def test_experts_and_routers_get_no_adapter(kind, tmp_path, device):
+def test_experts_get_an_adapter_and_routers_none(kind, tmp_path, device):
     sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
     folder = tiny.make_model(tmp_path, kind, num_experts=4, num_experts_per_tok=2, **sizes)
     trained = [n for n, p in load(folder, device)[0].module.named_parameters() if p.requires_grad]
     assert sum("self_attn" in name for name in trained) == 16
-    assert not [name for name in trained if ".experts." in name or "gate." in name]
+    assert sum(".experts." in name for name in trained) == 8
+    assert not [name for name in trained if ".gate." in name]
+    without = load(folder, device, "--expert-rank", "0")[0].module.named_parameters()
+    assert not [name for name, p in without if p.requires_grad and ".experts." in name]
 
 
 @pytest.mark.parametrize("micro", ["1", "2"])

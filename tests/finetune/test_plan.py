@@ -6,9 +6,11 @@ from benchmarks.finetune import CASES
 from benchmarks.models import CountingAllGather, config_of
 from benchmarks.simulated import Command, options_for
 from shardq.finetune import arrangement, main
+from shardq.finetune.options import fit_hardware, parse
 from shardq.finetune.plan import Planner
 from shardq.finetune.remedies import remedies
 from shardq.parallel.shards import local
+from tests.finetune.tiny import ROOT
 
 
 @pytest.mark.parametrize("replicated", [True, False])
@@ -26,6 +28,35 @@ def test_planned_shards_and_traffic_are_the_real_ones(monkeypatch, replicated):
     assert plan.gathered == gathered.bytes
     shards = [local(p) for p in stepper.model.module.parameters() if not p.requires_grad]
     assert plan.resident["weight shards"] == sum(getattr(s, "packed", s).nbytes for s in shards)
+
+
+@pytest.mark.parametrize("flags", ["", "--expert-parallel 2", "--expert-parallel 4"])
+def test_planned_shards_of_experts_are_the_real_ones(flags):
+    flags += " --dtype fp32"
+    try:
+        command = Command("tiny-experts", 4, flags)
+    finally:
+        dist.destroy_process_group()
+    plan = Planner(command.config, options_for(Load(1, 32, "recompute"), 4, flags), 4).plan()
+    shards = [local(p) for p in command.module.parameters() if not p.requires_grad]
+    assert plan.resident["weight shards"] == sum(getattr(s, "packed", s).nbytes for s in shards)
+    assert bool(plan.routed) == ("expert" in flags)
+
+
+# Each shipped config, with the shapes of its model, its cards and their GB.
+CONFIGS = {
+    "8b-one-gpu": ("qwen3-8b", 1, 12),
+    "preferences": ("qwen3-8b", 1, 12),
+    "70b-two-gpus": ("llama-3-70b", 2, 40),
+    "experts": ("qwen3-30b-a3b", 1, 24),
+}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/configs/*")), ids=lambda f: f.stem)
+def test_shipped_configs_fit_the_cards_that_they_name(file):
+    shape, ranks, gigabytes = CONFIGS[file.stem]
+    options = fit_hardware(parse(["--config", str(file)]), ranks, gpu=True)
+    assert Planner(config_of(shape), options, ranks).plan().peak + (2 << 30) < gigabytes * 1e9
 
 
 def test_plan_reads_only_the_config(tmp_path, capsys):

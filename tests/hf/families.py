@@ -277,3 +277,13 @@ def save(path, name, **changes):
 
 def batch_of(name, device):
     return {key: value.to(device) for key, value in FAMILIES[name].batch().items()}
+
+
+def table():
+    """The table in docs/families.md."""
+    inputs = {text: "Text", _scores: "Text, with a score", _speech: "Speech"}
+    lines = ["| Family | Class | Tested on |", "|---|---|---|"]
+    for family in FAMILIES.values():
+        given = inputs.get(family.batch, "Text and images")
+        lines.append(f"| {family.title} | `{family.kind}` | {given} |")
+    return "\n".join(lines) + "\n"

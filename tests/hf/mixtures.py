@@ -33,7 +33,7 @@ FAMILIES = {
     },
     "qwen3_5_moe_text": {
         **_ROUTED,
-        **{"num_experts": 4, "shared_expert_intermediate_size": 32},
+        **{"num_experts": 5, "shared_expert_intermediate_size": 32},
         **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
         "layer_types": ["linear_attention", "full_attention"],

@@ -136,3 +136,22 @@ def test_export_writes_dense_what_it_cannot_pack(family, saved, tmp_path, device
         module.training = isinstance(module, bitsandbytes.nn.Linear4bit)
     logits = stock(tiny.TOKENS.to(device)).logits
     torch.testing.assert_close(logits, tiny.logits(model, device), rtol=0, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.* are written dense")
+def test_layers_that_vllm_joins_are_skipped_together_and_by_their_joint_name(
+    saved, tmp_path, device
+):
+    dense = ("0.mlp.gate_proj", "0.mlp.up_proj", "1.self_attn.k_proj", "lm_head")
+    model = shardq.from_pretrained(saved(), filter_fn=lambda _, name: not name.endswith(dense))
+    shardq.export(model, tmp_path, "bitsandbytes")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"": device})
+    # vLLM looks for the name of its own layer among these.
+    skipped = set(loaded.config.quantization_config.llm_int8_skip_modules)
+    assert {name for name in skipped if name.endswith(("qkv_proj", "gate_up_proj"))} == {
+        "model.layers.0.mlp.gate_up_proj",
+        "model.layers.1.self_attn.qkv_proj",
+    }
+    assert type(loaded.model.layers[1].self_attn.q_proj) is torch.nn.Linear
+    assert type(loaded.model.layers[0].self_attn.q_proj) is bitsandbytes.nn.Linear4bit
+    tiny.assert_same_logits(shardq.from_pretrained(tmp_path), model, device)

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from shardq import quantize_
 from shardq.hf import export, from_pretrained
-from tests.hf import tiny
+from tests.hf import mixtures, tiny
 from tests.hf.calibrated import batches, logit_error, share_of_equal_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:.*without calibration")
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*without calibration")
 @pytest.mark.parametrize(
     "family", ["llama", "gemma3_text", "gpt2", "mixtral", "gpt_oss", "llama4_text"]
 )
-def test_loading_gives_what_quantize_gives_and_less_error(family, saved, device):
-    path = saved(family)
+def test_loading_gives_what_quantize_gives_and_less_error(family, saved, tmp_path, device):
+    path = saved(family) if family in tiny.FAMILIES else mixtures.save(tmp_path, family)
     with warnings.catch_warnings():
         if family in ("gpt_oss", "llama4_text"):  # These tokens leave an expert unused.
             warnings.simplefilter("ignore")
@@ -40,7 +40,7 @@ def test_experts_get_the_same_moments_however_they_run(saved, device):
 
 def test_an_expert_with_too_few_tokens_keeps_the_plain_bytes(saved, device):
     path, name = saved("qwen3_moe"), "model.layers.0.mlp.experts.down_proj"
-    ids = torch.cat([torch.full((1, 40), 5), torch.full((1, 4), 9)], 1)
+    ids = torch.cat([torch.full((1, 40), 5), torch.arange(9, 29)[None]], 1)
     dense, chosen = AutoModelForCausalLM.from_pretrained(path), []
     dense.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, a: chosen.append(a[1]))
     dense(ids)

@@ -5,11 +5,11 @@ import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3ImageProcessorPil
 
 import shardq
-from shardq.hf import save, writer
-from tests.hf import tiny
+from shardq.hf import merging, writer
+from tests.hf import calibrated, families, tiny
 
 ADAPTERS = [
     ("llama", {}),
@@ -70,7 +70,7 @@ def test_adapter_keeps_resized_embeddings(saved, tmp_path, device):
 
 
 def test_merged_rounds_once_to_the_model_dtype(tmp_path, monkeypatch):
-    monkeypatch.setattr(save, "_DEVICE_MERGE_ELEMENTS", 1000)
+    monkeypatch.setattr(merging, "_DEVICE_MERGE_ELEMENTS", 1000)
     model = trained(tiny.save(tmp_path / "base", dtype=torch.bfloat16), target_modules=["up_proj"])
     shardq.export(model, tmp_path / "out", "merged")
     tensors = load_file(tmp_path / "out" / "model.safetensors")
@@ -154,3 +154,36 @@ def test_refusals(saved, tmp_path):
     shardq.export(model, tmp_path)
     with pytest.raises(FileExistsError, match="holds an adapter"):
         shardq.export(model, tmp_path, "merged")
+
+
+def test_a_merged_vision_model_keeps_its_processor(tmp_path):
+    folder = families.save(tmp_path / "base", "gemma3")
+    Gemma3ImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
+    shardq.export(shardq.from_pretrained(folder), tmp_path / "merged", "merged")
+    assert Gemma3ImageProcessorPil.from_pretrained(tmp_path / "merged").size["height"] == 8
+
+
+@pytest.mark.filterwarnings("ignore:.* are written dense")
+@pytest.mark.parametrize(("family", "options"), ADAPTERS[1:])
+def test_merged_in_4_bits_is_close_to_merged(family, options, saved, tmp_path, device):
+    model, batches = trained(saved(family), **options), calibrated.batches()
+    shardq.export(model, tmp_path / "dense", "merged")
+    shardq.export(model, tmp_path / "packed", "merged-bitsandbytes", calibration=batches)
+    # Weights that are written dense stay so, as they do in transformers.
+    held = load_file(tmp_path / "packed" / "model.safetensors")
+    packed = shardq.from_pretrained(
+        tmp_path / "packed", filter_fn=lambda _, name: f"{name}.weight.absmax" in held
+    )
+    errors = [
+        calibrated.logit_error(each, tmp_path / "dense", device)
+        for each in (packed, shardq.from_pretrained(saved(family)))
+    ]
+    assert errors[0] < errors[1] / 20
+
+
+def test_only_a_merged_export_in_4_bits_takes_calibration(saved, tmp_path):
+    model = trained(saved())
+    with pytest.raises(ValueError, match="needs calibration"):
+        shardq.export(model, tmp_path, "merged-bitsandbytes")
+    with pytest.raises(ValueError, match="Leave calibration out"):
+        shardq.export(model, tmp_path, "merged", calibration=calibrated.batches())

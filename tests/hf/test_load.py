@@ -11,6 +11,7 @@ from transformers.core_model_loading import Chunk, Transpose, WeightConverter
 
 import shardq
 from shardq.hf import catalog, stream
+from shardq.hf.experts import use_grouped_experts_
 from tests.hf import tiny
 
 
@@ -22,6 +23,7 @@ def test_equals_loading_whole_and_quantizing(family, saved, device):
     expected = tiny.loaded_whole(saved(family), device)
     assert tiny.packed_names(model)
     tiny.assert_same(model, expected)
+    use_grouped_experts_(expected)  # It sums in another order than transformers.
     assert torch.equal(tiny.logits(model, device), tiny.logits(expected, device))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     assert (head.weight is embedding.weight) == model.config.tie_word_embeddings
@@ -164,7 +166,10 @@ KEY = "model.layers.1.mlp.up_proj.weight"
         (lambda t: t.update({KEY: t[KEY][:5].clone()}), rf"{KEY} has shape \(5, 64\)"),
         (lambda t: t[KEY][3].fill_(torch.nan), f"Cannot load {KEY}"),
         (lambda t: t.update({KEY: t[KEY].to(torch.int8)}), f"{KEY} is stored as torch.int8"),
-        (lambda t: t.update({KEY: t[KEY].to(torch.float8_e4m3fn)}), "dtype F8_E4M3"),
+        (
+            lambda t: t.update({KEY: t[KEY].to(torch.float8_e4m3fn)}),
+            "nothing says how to decode it",
+        ),
         (lambda t: t.update({"lm_head.weight": torch.ones(101, 64)}), "ties .* but they differ"),
     ],
 )
