@@ -199,6 +199,7 @@ _PORTABLE_ERRORS = (
     OSError,
     ImportError,
     KeyError,
+    IndexError,
     TypeError,
     ValueError,
     NotImplementedError,

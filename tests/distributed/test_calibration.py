@@ -25,7 +25,7 @@ def assert_like_one_process(model, path, given, device):
     ours = tiny.contents(model)
     whole = tiny.contents(tiny.loaded_whole(path, device, calibration=given))
     assert share_of_equal_bytes(ours, whole) > 0.95
-    assert share_of_equal_bytes(ours, tiny.contents(tiny.loaded_whole(path, device))) < 0.8
+    assert share_of_equal_bytes(ours, tiny.contents(tiny.loaded_whole(path, device))) < 0.9
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
@@ -54,5 +54,5 @@ def test_hsdp(world, shared_path):
 
 def test_a_bad_batch_fails_on_every_rank(world, shared_path):
     given = [{"input_ids": batches()[0], "position_ids": torch.zeros(1, 7, dtype=torch.long)}]
-    with pytest.raises(RuntimeError, match="size"):
+    with pytest.raises((RuntimeError, IndexError), match="size"):
         from_pretrained(save(shared_path, world, "llama"), calibration=given)

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -173,3 +175,8 @@ EIGHT_BITS = {
     "compressed-rows": _in("llama4_text", scheme("FP8_DYNAMIC")),
     "compressed-block": _in("qwen3_moe", scheme("FP8_BLOCK", block_structure=[16, 32])),
 }
+
+
+if __name__ == "__main__":
+    for kind, write in (FOUR_BITS | EIGHT_BITS).items():
+        write(Path(sys.argv[1], kind, "model"))
