@@ -15,7 +15,7 @@ from shardq.finetune.arrangement import DTYPES, STATE_BYTES, model_options
 from shardq.finetune.memory import GIB
 from shardq.finetune.options import Options
 from shardq.hf import fused
-from shardq.hf.build import build, text_blocks
+from shardq.hf.build import text_blocks, unsharded
 from shardq.hf.experts import expert_layers, stack_names
 from shardq.kernels.grouped import DECODED_BYTES
 from shardq.nn.loss import chunk_tokens
@@ -48,8 +48,8 @@ class Planner:
         self._options, self._ranks, self._config = options, ranks, config.get_text_config()
         self._width = DTYPES[options.dtype].itemsize
         adapter = model_options(options, config)
-        self._replicated = adapter["replicate_adapter"]
-        self._model = build(config, **adapter)
+        self._replicated = adapter.pop("replicate_adapter")
+        self._model = unsharded(config, **adapter)
         self._blocks = text_blocks(self._model.get_base_model())
         self._largest = max(self._blocks, key=lambda b: sum(p.numel() for p in b.parameters()))
         fused.fuse_(self._model)

@@ -55,15 +55,18 @@ def build(
             f"fsdp_options ({', '.join(fsdp_options)}) need a process group. "
             "Call torch.distributed.init_process_group first, or leave them out."
         )
-    auto_class = auto_class or classes.default_class(config, peft_config)
-    base = model = dense_model(
-        config, dtype, attn_implementation, auto_class=auto_class, vocab_size=vocab_size
+    model = unsharded(
+        config,
+        auto_class=auto_class,
+        vocab_size=vocab_size,
+        peft_config=peft_config,
+        dtype=dtype,
+        filter_fn=filter_fn,
+        attn_implementation=attn_implementation,
+        new_heads=new_heads,
+        **options,
     )
-    trained = [*(getattr(peft_config, "modules_to_save", None) or ()), *new_heads]
-    packing.quantize_blank_(base, config, filter_fn, trained, **options)
-    if peft_config is not None:
-        model = adapters.add(base, copy.deepcopy(peft_config))
-
+    base = tree.base_model(model)
     aside, blocks = towers.tower_modules(base), []
     for parent, index in block_places(base):
         runs_on_text = parent[index] not in aside
@@ -81,6 +84,28 @@ def build(
         _fit_methods(model, base)
     base.hf_quantizer.model, base.hf_quantizer.cast_to = model, fsdp.param_dtype(fsdp_options)
     return model
+
+
+def unsharded(
+    config: Any,
+    *,
+    auto_class: Any = None,
+    vocab_size: int | None = None,
+    peft_config: Any = None,
+    dtype: torch.dtype | None = None,
+    filter_fn: Filter | None = None,
+    attn_implementation: str | None = None,
+    new_heads: Sequence[str] = (),
+    **options: Any,
+) -> Any:
+    """`build` up to the adapter, which is the same with a process group and without."""
+    auto_class = auto_class or classes.default_class(config, peft_config)
+    base = dense_model(
+        config, dtype, attn_implementation, auto_class=auto_class, vocab_size=vocab_size
+    )
+    trained = [*(getattr(peft_config, "modules_to_save", None) or ()), *new_heads]
+    packing.quantize_blank_(base, config, filter_fn, trained, **options)
+    return base if peft_config is None else adapters.add(base, copy.deepcopy(peft_config))
 
 
 def _keep_adapters_whole(base: Any, modules: set[nn.Module], options: dict[str, Any]) -> None:

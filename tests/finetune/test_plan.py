@@ -35,9 +35,9 @@ def test_planned_shards_of_experts_are_the_real_ones(flags):
     flags += " --dtype fp32"
     try:
         command = Command("tiny-experts", 4, flags)
+        plan = Planner(command.config, options_for(Load(1, 32, "recompute"), 4, flags), 4).plan()
     finally:
         dist.destroy_process_group()
-    plan = Planner(command.config, options_for(Load(1, 32, "recompute"), 4, flags), 4).plan()
     shards = [local(p) for p in command.module.parameters() if not p.requires_grad]
     assert plan.resident["weight shards"] == sum(getattr(s, "packed", s).nbytes for s in shards)
     assert bool(plan.routed) == ("expert" in flags)
