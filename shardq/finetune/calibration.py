@@ -28,13 +28,13 @@ from shardq.checkpoint import (
 )
 from shardq.data.batches import Sequences
 from shardq.finetune.console import say
+from shardq.finetune.folder import BASE
 from shardq.finetune.options import Options
 from shardq.hf import adapters, calibration, tree
 from shardq.hf.as_stored import source_format
 from shardq.hf.catalog import Catalog
 from shardq.quantize.batches import read_batches
 
-FOLDER = "calibrated-base"
 # For a merged 4-bit export of a run without --calibrate.
 DEFAULT_SAMPLES = 128
 # Short samples share a batch up to this size, since each batch costs a pass over the moments.
@@ -69,7 +69,7 @@ def apply_(
     """Give the freshly loaded `module` the run's calibrated base. A collective."""
     if not options.calibrate:
         return
-    base, path = tree.base_model(module), options.out / FOLDER
+    base, path = tree.base_model(module), options.out / BASE
     with _world.together():
         source, blank = base.hf_quantizer.folder, tree.blank_copy(base)
         entries = Catalog(source, blank, source_format(source)).entries

@@ -23,7 +23,7 @@ from shardq.finetune.record import NewerRun, Record
 from shardq.finetune.step import Stepper
 from shardq.hf.writer import STAGING_PREFIX
 
-BEST, REPEAT, PLOT = "best", "repeat.yaml", "training.png"
+BASE, BEST, REPEAT, PLOT = "calibrated-base", "best", "repeat.yaml", "training.png"
 PLOT_MARK = "Drawn by shardq"
 _KEPT_CHECKPOINTS = 2
 _METRICS, _GENERATIONS = "metrics.jsonl", "generations.jsonl"
@@ -99,6 +99,8 @@ class RunFolder:
             self.record = replace(self.record, id=stored.id)  # Killed before its first checkpoint.
         write_whole(self._record_file, self.record.text())
         shutil.rmtree(self.path / BEST, ignore_errors=True)
+        if stored and stored.settings.get("calibrate") and not self.record.settings["calibrate"]:
+            shutil.rmtree(self.path / BASE, ignore_errors=True)
 
     def _check(self, record: Record, options: Options, config: Any) -> Record | None:
         """Refuse a folder with another run or a user's files; return its record, if any."""

@@ -136,3 +136,16 @@ def test_the_calibrated_base_is_stored_once(flags, reference, tmp_path, monkeypa
     adapted = PeftModel.from_pretrained(loaded("bitsandbytes"), out / "adapter")
     assert_same_logits(adapted, AutoModelForCausalLM.from_pretrained(out / "merged"), "cpu")
     assert (out / "merged-bitsandbytes/tokenizer.json").exists()
+
+
+def test_a_base_from_a_launch_that_never_trained_is_reused_or_cleared(
+    flags, tmp_path, monkeypatch, capsys
+):
+    with monkeypatch.context() as patch:
+        for _ in range(2):
+            interfere(patch, 1, lambda _: signal.raise_signal(signal.SIGTERM))
+            run(flags, tmp_path, "--calibrate", "16", status=143)
+            patch.undo()
+    output = capsys.readouterr().out
+    assert output.count("calibrating on 16 samples") == output.count("calibrated, from") == 1
+    assert not (run(flags, tmp_path) / "calibrated-base").exists()

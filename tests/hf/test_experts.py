@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from peft import PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
@@ -159,3 +160,18 @@ def test_a_model_with_no_adapter_compiles_whole(saved, device):
     torch.testing.assert_close(
         *(f(tokens.bfloat16()) for f in (compiled, layer)), atol=0.01, rtol=0
     )
+
+
+@pytest.mark.parametrize(("family", "count", "inner"), [("qwen3_moe", 6, 32), ("gpt_oss", 4, 48)])
+def test_the_inner_wrapper_is_gate_and_up_as_servers_expect(saved, tmp_path, family, count, inner):
+    config = mixtures.lora(target_parameters=mixtures.STACKS[::-1])
+    shardq.export(shardq.from_pretrained(saved(family), peft_config=config), tmp_path)
+    stored = load_file(tmp_path / "adapter_model.safetensors")
+    shapes = {key.partition("0.mlp.experts.")[2]: tuple(t.shape) for key, t in stored.items()}
+    del shapes[""]
+    assert shapes == {
+        "base_layer.lora_A.weight": (3 * count, 64),
+        "base_layer.lora_B.weight": (2 * inner, 3 * count),
+        "lora_A.weight": (3 * count, inner),
+        "lora_B.weight": (64, 3 * count),
+    }
