@@ -82,7 +82,11 @@ class Trial:
 
 
 def exported_files(out: Path) -> set[Path]:
-    return {file for name in EXPORTS for file in (out / name).glob("[!.]*")}
+    # With no checkpoint a run starts again, and drops the best adapter of the attempt before.
+    kept = any(map(is_complete, out.glob("checkpoints/*")))
+    return {
+        file for name in EXPORTS if kept or name != "best" for file in (out / name).glob("[!.]*")
+    }
 
 
 def is_whole(file: Path) -> bool:
@@ -140,7 +144,9 @@ def main() -> None:
             aim = trial.chance.choice(list(VISITS))
             phase = trial.kill(job, ranks, aim) if kills < args.kills else None
             output = job.finish(success=phase is None)
-            if "set aside" in output or "\nerror:" in output:
+            # Ranks that outlive a killed one report that their connection to it broke.
+            errors = [line for line in output.splitlines() if line.startswith("error:")]
+            if "set aside" in output or any("/gloo/" not in line for line in errors):
                 report.failures[f"launch after kill {kills}"] = output
             if phase is None:
                 gaps.append(largest_gap(out, calm))
@@ -152,7 +158,9 @@ def main() -> None:
             reached = max(reached, *tiny.metrics(out), 0)
             half_written = [p for p in out.glob("checkpoints/*") if not is_complete(p)]
             litter[phase] += bool(half_written or list(out.rglob(".export-*")))
-            harmed[phase] += not all(map(is_whole, published | exported_files(out)))
+            if broken := [file for file in published | exported_files(out) if not is_whole(file)]:
+                harmed[phase] += 1
+                report.failures[f"kill {kills}"] = f"harmed {broken[0].relative_to(out)}"
 
     for phase, steps in sorted(lost.items()):
         row = {
@@ -163,7 +171,7 @@ def main() -> None:
             "most steps lost": max(steps),
         }
         report.add("Kills", row)
-        if harmed[phase] or max(steps) > SAVE_EVERY:
+        if max(steps) > SAVE_EVERY:
             report.failures[phase] = str(row)
     row = {"finished runs": len(gaps), "largest gap": f"{max(gaps):.1e}"}
     report.add("Beside the undisturbed run", row)

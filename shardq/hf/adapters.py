@@ -27,6 +27,11 @@ def check_config(config: Any) -> None:
         raise ValueError(
             f"Only a LoraConfig can be set up before loading, not {config!r}. {remedy}"
         )
+    if str(config.init_lora_weights).lower() == "loftq":
+        raise ValueError(
+            "init_lora_weights='loftq' is not supported. Pass calibration=batches instead, which "
+            "mends more of what 4 bits lose; on top of that, LoftQ's start trains to a worse loss."
+        )
     if config.init_lora_weights not in (True, False, "gaussian"):
         raise ValueError(
             f"init_lora_weights={config.init_lora_weights!r} cannot be set up before loading; "

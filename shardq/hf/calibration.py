@@ -83,10 +83,11 @@ def recode_shards_(
     read: Reader,
     batches: list[Batch],
     device: torch.device,
+    updating: bool = False,
 ) -> None:
     """Overwrite `weights`, which are packed and sharded as in `base`, from what `read` gives.
 
-    `twin` is a blank copy of `base`.
+    `twin` is a blank copy of `base`. `updating` is the `Calibrator`'s.
     """
     sharded = shards.reshard(base)
     state, blocks, head = tree.base_state(base), blocks_of(twin), unused_head(twin, weights)
@@ -119,7 +120,9 @@ def recode_shards_(
     load([name for name in state if not name.startswith(prefixes)])
     shares = {name: Share(_packed(w), shards.first_index(w)) for name, w in weights.items()}
     mine = _my_batches(batches) if sharded else batches
-    calibrator = Calibrator(twin, shares, mine, device, collective=sharded, loaded=loaded)
+    calibrator = Calibrator(
+        twin, shares, mine, device, collective=sharded, loaded=loaded, updating=updating
+    )
     calibrator.run(partial(tqdm, disable=sharded and _world.rank() > 0))
     for weight in weights.values():
         _equalize_replicas(weight, device)

@@ -82,8 +82,7 @@ def decoded_on_host(tensor: Tensor) -> Tensor:
 def repack(base: Any, names: Collection[str], batches: list[Batch]) -> dict[str, Tensor]:
     """The packed weights `names` with the adapter merged in, on the host and sharded as before.
 
-    Nearest codes would round away an update that is smaller than the gaps between them. The
-    calibrated ones keep what the update does to the outputs. A collective if `base` is sharded.
+    A collective if `base` is sharded.
     """
     sharded, state = shards.reshard(base), tree.base_state(base)
     adapted = {
@@ -105,5 +104,7 @@ def repack(base: Any, names: Collection[str], batches: list[Batch]) -> dict[str,
     copies = {name: state[name].detach().to("cpu", copy=True) for name in names}
     if copies:
         device = shards.compute_device(state[next(iter(copies))])
-        calibration.recode_shards_(base, tree.blank_copy(base), copies, read, batches, device)
+        calibration.recode_shards_(
+            base, tree.blank_copy(base), copies, read, batches, device, updating=True
+        )
     return copies

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.hub import tqdm
 
 from shardq import _world
-from shardq.quantize import solver
+from shardq.quantize import solver, updates
 from shardq.quantize.batches import Batch, Calibration, read_batches
 from shardq.quantize.moments import Key, Moments, Watcher
 from shardq.quantize.replay import NeedsAllOutputs, Progress, Replay, blocks_of
@@ -71,14 +71,16 @@ class Calibrator:
         *,
         collective: bool = False,
         loaded: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+        updating: bool = False,
     ) -> None:
         """Prepare to overwrite `shares`, which go by the names of the dense `model`'s weights.
 
         If `collective`, all ranks do this together, each with its own `batches`, if any. A block
-        has to have its values only within `loaded(name)`.
+        has to have its values only within `loaded(name)`. If `updating`, the shares are of linear
+        layers, and hold what the model's weights were before an update that has to survive.
         """
         self._model, self._shares, self._loaded = model, shares, loaded
-        self._collective = collective
+        self._collective, self._updating = collective, updating
         self._batches = [Batch(batch.args, batch.kwargs, device) for batch in batches]
         self._blocks = blocks_of(model)
         self._replay = Replay(model, self._blocks, unused_head(model, shares))
@@ -162,7 +164,10 @@ class Calibrator:
             if not rows_are_inputs:
                 dense, kept = dense[kept], slice(None)
             with torch.autocast(dense.device.type, enabled=False):
-                packed = solver.solve(dense, usage, shard.row_format, rows_are_inputs)
+                if self._updating:
+                    packed = updates.solve(shard.to(dense.device), dense, total, usage)
+                else:
+                    packed = solver.solve(dense, usage, shard.row_format, rows_are_inputs)
             shard.packed.copy_(packed[kept])
             self._solved.add((name, index))
 
@@ -184,6 +189,12 @@ class Calibrator:
         solved = Counter(name for name, _ in set().union(*self._gather(self._solved)))
         counts = {name: self._dense(name).shape[:-2].numel() for name in self._shares}
         plain = Counter(counts) - solved
+        if plain and self._updating:
+            raise ValueError(
+                f"The adapter on {next(iter(plain))} would be lost: calibration gave that layer "
+                f"fewer than {solver.FEWEST_TOKENS} tokens, or inputs that are not finite. Pass "
+                "batches of every kind that it was trained on, or use format='merged'."
+            )
         if plain and not (self._collective and _world.rank()):
             warnings.warn(
                 f"{sum(plain.values())} of {sum(counts.values())} matrices are quantized without "

@@ -74,6 +74,13 @@ def solve(dense: Tensor, usage: Usage | None, fmt: RowFormat, rows_are_inputs: b
     if fmt.search and not rows_are_inputs:
         for rows in reference.row_chunks(dense, fmt):
             scales[rows] = _search(dense[rows], usage.cost, scales[rows], fmt)
+    return round_with(scales, dense, usage, fmt, rows_are_inputs)
+
+
+def round_with(
+    scales: Tensor, dense: Tensor, usage: Usage, fmt: RowFormat, rows_are_inputs: bool
+) -> Tensor:
+    """Pack `dense` under these scales, each code making up for the errors before it."""
     if rows_are_inputs:
         spread = scales[usage.order].repeat_interleave(fmt.block_size, 1)[:, : fmt.columns]
     else:

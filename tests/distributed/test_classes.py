@@ -87,16 +87,19 @@ def test_published_formats_give_the_same_bytes_sharded(world, own_mesh, shared_p
 
 def test_a_merged_export_in_4_bits_keeps_a_small_update(world, shared_path):
     folder = written(lambda: tiny.save(shared_path / "base"))
-    model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=tiny.lora(r=8, lora_alpha=1)))
+    config = tiny.lora(r=8, lora_alpha=0.5)
+    model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=config))
     before = tiny.contents(model)
-    shardq.export(
-        model, shared_path / "out", "merged-bitsandbytes", calibration=calibrated.batches()
-    )
+    batches = calibrated.batches()
+    shardq.export(model, shared_path / "out", "merged-bitsandbytes", calibration=batches)
     torch.testing.assert_close(tiny.contents(model), before, rtol=0, atol=0)
     shardq.export(model, shared_path / "merged", "merged")
-    ours, nearest = (shardq.from_pretrained(shared_path / name) for name in ("out", "merged"))
+    ours, nearest, base = (
+        shardq.from_pretrained(shared_path / name) for name in ("out", "merged", "base")
+    )
     assert tiny.packed_names(ours) == tiny.packed_names(model)
-    errors = [
-        calibrated.logit_error(m, shared_path / "merged", world.device) for m in (ours, nearest)
-    ]
-    assert errors[0] < errors[1] / 2
+    ids = torch.cat(calibrated.batches(seed=1, count=2)).to(world.device)
+    with torch.no_grad():
+        change, *kept = (m(ids).logits - base(ids).logits for m in (model, ours, nearest))
+    shares = [float((each * change).sum() / change.square().sum()) for each in kept]
+    assert shares[0] == pytest.approx(1, abs=0.1) and shares[1] < 0.5

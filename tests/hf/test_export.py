@@ -187,3 +187,13 @@ def test_only_a_merged_export_in_4_bits_takes_calibration(saved, tmp_path):
         shardq.export(model, tmp_path, "merged-bitsandbytes")
     with pytest.raises(ValueError, match="Leave calibration out"):
         shardq.export(model, tmp_path, "merged", calibration=calibrated.batches())
+
+
+def test_merging_into_4_bits_leaves_out_no_adapter_and_invents_none(saved, tmp_path):
+    with pytest.raises(ValueError, match="would be lost"):
+        shardq.export(trained(saved()), tmp_path, "merged-bitsandbytes", calibration=[tiny.TOKENS])
+    model = shardq.from_pretrained(saved(), peft_config=tiny.lora())
+    shardq.export(model, tmp_path / "base", "bitsandbytes")
+    shardq.export(model, tmp_path / "same", "merged-bitsandbytes", calibration=calibrated.batches())
+    files = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "same"))
+    torch.testing.assert_close(*files, rtol=0, atol=0)

@@ -243,3 +243,10 @@ def test_real_models(name, device):
     actual, wanted = tiny.contents(model), tiny.contents(expected)
     assert actual.keys() == wanted.keys()
     assert all(torch.equal(actual[key], wanted[key]) for key in wanted)
+
+
+def test_loftq_is_refused_with_what_to_use(saved):
+    config = tiny.lora()
+    config.init_lora_weights = "loftq"  # PEFT would ask for SciPy.
+    with pytest.raises(ValueError, match="Pass calibration=batches instead"):
+        shardq.from_pretrained(saved(), peft_config=config)
