@@ -30,6 +30,8 @@ _make_wrapper = find("torch:Tensor._make_wrapper_subclass")
 _functorch_active = find("torch:_C._are_functorch_transforms_active")
 _dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
 _jit_tracing = find("torch:_C._is_tracing")
+# The number of the backward that this thread is running, or -1.
+backward_number = find("torch:_C._current_graph_task_id") or (lambda: -1)
 
 
 def transforms_active() -> bool:
@@ -136,10 +138,12 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
     return list(module._forward_hooks.values())
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, besides: Any = None) -> bool:
+    """`besides` is a hook before the forward that does not count."""
+    before = module._forward_pre_hooks
     return bool(
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (before and any(hook is not besides for hook in before.values()))
         or module._backward_hooks
         or module._backward_pre_hooks
     )
@@ -204,12 +208,22 @@ def _fsdp_groups(state: Any) -> list[Any]:
     return groups or list(filter(None, [getattr(state, "_fsdp_param_group", None)]))
 
 
+def _module_states() -> list[Any]:
+    references = find("torch.distributed._composable_state:_module_state_mapping") or {}
+    return [reference() for reference in list(references.values())]
+
+
+def fsdp_gather_streams() -> set[Any]:
+    """The streams of every sharded model's all-gathers. None are found where torch has changed."""
+    contexts = (getattr(state, "_comm_ctx", None) for state in _module_states())
+    return {getattr(context, "all_gather_stream", None) for context in contexts} - {None}
+
+
 def fsdp_plans(module: nn.Module, kind: type) -> list[tuple[int, bool]]:
     """(Shard dimension, whether it reshards to a subgroup) for `module`'s parameters of `kind`.
 
     This serves error messages only, so it finds nothing where torch has changed.
     """
-    states = find("torch.distributed._composable_state:_module_state_mapping") or {}
     try:
         return [
             (
@@ -217,8 +231,8 @@ def fsdp_plans(module: nn.Module, kind: type) -> list[tuple[int, bool]]:
                 param.post_forward_mesh_info is not None
                 and param.post_forward_mesh_info.shard_mesh_size != param.mesh_info.shard_mesh_size,
             )
-            for reference in list(states.values())
-            for group in _fsdp_groups(reference())
+            for state in _module_states()
+            for group in _fsdp_groups(state)
             for param in group.fsdp_params
             if param._module_info.module is module
             and isinstance(local_part(param.sharded_param), kind)

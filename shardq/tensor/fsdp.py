@@ -7,12 +7,18 @@ stand-in whose size passes that check.
 
 [Note: gathered storage] FSDP2 frees and refills one buffer for each weight. The gathered NF4Tensor
 is made once, as a view of that buffer, so it holds values only between a gather and a reshard.
+
+[Note: unused gathers] Backward prefetches groups that it may never use, such as frozen embeddings.
+FSDP2 frees their buffers at its end, after a wait that does nothing on CUDA: it gives a
+`torch.cuda.Event` to a `torch.Stream` (torch 2.11 to 2.14). With a slow rank, such a gather lands
+in the weights of the next forward. So a backward that gathers NF4 weights ends with a real wait.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -26,6 +32,7 @@ from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
 
 _checked: WeakSet[nn.Module] = WeakSet()
+_guarded_backward = -1
 
 
 def _check(shard: NF4Tensor, whole: Sequence[int], module: nn.Module) -> None:
@@ -86,10 +93,28 @@ class _PreAllGather:
         return (rows,), None
 
 
+def _guard_backward(device: torch.device) -> None:
+    """See [Note: unused gathers]."""
+    global _guarded_backward
+    if (number := torch_internals.backward_number()) not in (-1, _guarded_backward):
+        _guarded_backward = number
+        torch_internals.after_backward(partial(_wait_for_gathers, device))
+
+
+def _wait_for_gathers(device: torch.device) -> None:
+    backend, streams = torch.get_device_module(device), torch_internals.fsdp_gather_streams()
+    for stream in streams:
+        if getattr(stream, "device", None) == device:
+            backend.current_stream(device).wait_stream(stream)
+    if not streams:
+        backend.synchronize(device)
+
+
 @handles(FUNCTIONS, "fsdp_post_all_gather")
 def _post_all_gather(
     shard: NF4Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
 ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
+    _guard_backward(gathered.device)
     if out is None:  # The first gather; see [Note: gathered storage].
         return with_rows(shard, gathered, dtype), ()
     out = torch_internals.local_part(out)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from shardq import NF4Tensor, quantize_, to_nf4
 from shardq._compat import lookup, torch_internals
+from shardq.tensor import fsdp as hooks
 from tests.checks import assert_same_bytes, relative_error
 from tests.distributed.toy import build, packed_weights
 
@@ -21,6 +22,18 @@ def shard(model, mesh, **options):
     for block in model[:2]:
         fully_shard(block, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
+
+
+class LateGather:
+    """FSDP2's all-gather as a slow rank runs it."""
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, async_op=False):
+        torch.cuda._sleep(500_000_000)
+        dist.all_gather_into_tensor(output_tensor, input_tensor, group)
+        self.done = torch.cuda.current_stream().record_event()
 
 
 def assert_sharded(model, whole, mesh):
@@ -273,3 +286,39 @@ def test_quantizing_after_sharding_is_refused(world):
     with pytest.raises(ValueError, match=r"weight.*before fully_shard"):
         quantize_(layer)
     quantize_(shard(build(world.device), world.mesh))
+
+
+def behind_frozen_embeddings(world):
+    """Backward prefetches the embeddings, and never reaches them."""
+    embeddings = nn.Embedding(9, 70, device=world.device).requires_grad_(False)
+    model = nn.Sequential(embeddings, *build(world.device))
+    for module in (*model, model):
+        fully_shard(module, mesh=world.mesh)
+    return model, torch.arange(9, device=world.device)
+
+
+def test_each_backward_waits_once_for_the_gathers(world, monkeypatch):
+    waits = []
+    monkeypatch.setattr(hooks, "_wait_for_gathers", lambda device: waits.append(device.type))
+    model, tokens = behind_frozen_embeddings(world)
+    for count in range(2):
+        loss = model(tokens).sum()
+        assert len(waits) == count and torch_internals.fsdp_gather_streams()
+        loss.backward()
+        torch.get_device_module(world.device).synchronize()
+    assert waits == [world.device.type] * 2
+
+
+@pytest.mark.gpu
+def test_an_unused_gather_cannot_outlast_the_backward(world):
+    if world.size == 1:
+        pytest.skip("one rank gathers nothing")
+    (model, tokens), gather = behind_frozen_embeddings(world), LateGather()
+    model(tokens).sum().backward()  # Compiling would give the gather time to finish.
+    model[0].set_custom_all_gather(gather)
+    model.set_requires_gradient_sync(False)
+    loss = model(tokens).sum()
+    used = gather.done
+    loss.backward()
+    torch.cuda.current_stream().synchronize()
+    assert gather.done is not used and gather.done.query()
