@@ -30,6 +30,10 @@ def ends_of(counts, device):
     return torch.tensor(counts, device=device).cumsum(0).int()
 
 
+def sources_of(counts, tokens, device):
+    return torch.randint(tokens, (sum(counts),), device=device)
+
+
 def assert_close(actual, expected):
     assert actual.dtype == expected.dtype and actual.shape == expected.shape
     assert relative_error(actual, expected) < 2 * torch.finfo(actual.dtype).eps
@@ -110,17 +114,18 @@ def stack_of(kind, shape, device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    ("way", "kind", "shape", "counts", "rank"),
+    ("way", "kind", "shape", "counts", "rank", "gather"),
     [
-        ("fused", "nf4", (5, 32, 128), [0, 18, 0, 3, 0], 0),
-        ("fused", "odd", (3, 37, 150), [70, 0, 1], 5),
-        ("fused", "mxfp4", (2, 40, 96), [0, 130], 20),
-        ("decoded", "nf4", (3, 136, 144), [66, 0, 2], 3),
-        pytest.param("decoded", "nvfp4", (2, 64, 48), [0, 5], 0, marks=pytest.mark.slow),
-        pytest.param("fused", "int4", (1, 16, 256), [1], 16, marks=pytest.mark.slow),
+        ("fused", "nf4", (5, 32, 128), [0, 18, 0, 3, 0], 0, False),
+        ("fused", "odd", (3, 37, 150), [70, 0, 1], 5, True),
+        ("fused", "mxfp4", (2, 40, 96), [0, 130], 20, False),
+        ("fused", "nf4", (2, 136, 200), [290, 350], 16, True),
+        ("decoded", "nf4", (3, 136, 144), [66, 0, 2], 3, True),
+        pytest.param("decoded", "nvfp4", (2, 64, 48), [0, 5], 0, False, marks=pytest.mark.slow),
+        pytest.param("fused", "int4", (1, 16, 256), [1], 16, False, marks=pytest.mark.slow),
     ],
 )
-def test_product(device, dtype, monkeypatch, transposed, way, kind, shape, counts, rank):
+def test_product(device, dtype, monkeypatch, transposed, way, kind, shape, counts, rank, gather):
     monkeypatch.setattr(launches, "DECODED_BYTES", 1)
     weight, ends = stack_of(kind, shape, device), ends_of(counts, device)
     rows = weight.packed.view(*shape[:2], -1)
@@ -132,7 +137,12 @@ def test_product(device, dtype, monkeypatch, transposed, way, kind, shape, count
 
     thin = (random(sum(counts), rank), random(len(counts), rank, outputs)) if rank else None
     bias = random(len(counts), outputs) if rank else None
-    arguments = random(sum(counts), inputs), rows, weight.row_format, transposed, ends, thin, bias
+    input = (
+        (random(9, inputs), sources_of(counts, 9, device))
+        if gather
+        else (random(sum(counts), inputs), None)
+    )
+    arguments = *input, rows, weight.row_format, transposed, ends, thin, bias
     actual, expected = (random(sum(counts) + 1, outputs).fill_(7) for _ in range(2))
     getattr(launches, way)(*arguments, actual[:-1])
     reference.product(*arguments, expected[:-1])
@@ -142,11 +152,13 @@ def test_product(device, dtype, monkeypatch, transposed, way, kind, shape, count
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rank", "counts"), [(3, [0, 70, 1]), (70, [2, 0]), (16, [0, 0])])
-def test_thin_products(device, dtype, rank, counts):
+@pytest.mark.parametrize("gather", [False, True])
+def test_thin_products(device, dtype, rank, counts, gather):
     ends, total = ends_of(counts, device), sum(counts)
     shapes = (total, 130), (len(counts), rank, 130), (total, rank)
     wide, factor, narrow = (torch.randn(s, device=device, dtype=dtype) for s in shapes)
-    for name, arguments in (("narrow", (wide, factor)), ("outer", (narrow, wide))):
+    rows = (wide[:9], sources_of(counts, 9, device) % max(total, 1)) if gather else (wide, None)
+    for name, arguments in (("narrow", (*rows, factor)), ("outer", (narrow, *rows))):
         actual, expected = (getattr(k, name)(*arguments, ends) for k in (fast, reference))
         torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
 
@@ -187,7 +199,7 @@ def compile_all(capability, everything):
     from triton.runtime.jit import JITFunction, mangle_type
 
     from shardq.format import RowFormat
-    from shardq.kernels.triton import launch
+    from shardq.kernels.triton import launch, tiles
 
     def compile_only(function, *args, grid, warmup, **keywords):
         values = dict(zip(function.arg_names, args, strict=False)) | keywords
@@ -205,6 +217,7 @@ def compile_all(capability, everything):
 
     JITFunction.run, launch.DIRECT_LAUNCH = compile_only, False
     F.grouped_mm = lambda input, weight, offs: input.new_empty(len(input), weight.shape[2])
+    launches.card_of = lambda _: tiles.card_with(100, capability // 10)
     ends = torch.zeros(8, dtype=torch.int32)
 
     def zeros(*shape):
@@ -215,13 +228,23 @@ def compile_all(capability, everything):
         stack = torch.zeros(8, rows, fmt.row_bytes, dtype=torch.uint8)
         for transposed in (False, True):
             inputs, outputs = (rows, fmt.columns) if transposed else (fmt.columns, rows)
-            ways = [(launches.fused, 8), (launches.fused, 256)] * everything
+            ways = [(launches.fused, 8), (launches.fused, 256), (launches.fused, 2048)] * everything
             for way, count in (*ways, (launches.fused, 1024), (launches.decoded, 1024)):
                 added = (zeros(count, 16), zeros(8, 16, outputs)), zeros(8, outputs)
                 out = zeros(count, outputs)
-                way(zeros(count, inputs), stack, fmt, transposed, ends, *added, out)
+                way(
+                    zeros(count, inputs),
+                    torch.zeros(count).long(),
+                    stack,
+                    fmt,
+                    transposed,
+                    ends,
+                    *added,
+                    out,
+                )
         fast.chosen_product(zeros(1, fmt.columns), stack, fmt, False, ends.long())
-    fast.outer(fast.narrow(zeros(64, 2048), zeros(8, 16, 2048), ends), zeros(64, 2048), ends)
+    wide = zeros(64, 2048), torch.zeros(64).long()
+    fast.outer(fast.narrow(*wide, zeros(8, 16, 2048), ends), *wide, ends)
     fast.collect(zeros(64, 2048), torch.zeros(8, 8, dtype=torch.int64))
 
 

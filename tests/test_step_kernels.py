@@ -110,6 +110,11 @@ def test_gate(device, dtype, width, activation):
     grad = torch.randn(3, 2, width, dtype=dtype, device=device).transpose(0, 1)
     assert_close(*(k.gate_forward(joined, activation) for k in (fast, reference)))
     assert_close(*(k.gate_backward(joined, grad, activation) for k in (fast, reference)))
+    weighted = joined[0], torch.rand(3, 1, dtype=dtype, device=device)
+    assert_close(*(k.weighted_gate_forward(*weighted, activation) for k in (fast, reference)))
+    grads = (k.weighted_gate_backward(*weighted, grad[0], activation) for k in (fast, reference))
+    for actual, expected in zip(*grads, strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,10 @@ def compile_all(capability, report=lambda compiled: None):
     thin = (dense[:, :48].contiguous(),) * 2
     step.int8_product(codes, peaks, codes, peaks, thin, dense[:, :1024].contiguous())
     step.gate_backward(dense, step.gate_forward(dense, "silu"), "gelu_tanh")
+    shares = torch.zeros(1024, 1, dtype=half)
+    step.weighted_gate_backward(
+        dense, shares, step.weighted_gate_forward(dense, shares, "silu"), "silu"
+    )
     joined, angles = torch.zeros(1, 2, 6144, dtype=half), torch.zeros(2, 1, 2, 128, dtype=half)
     heads = step.heads_forward(joined, *angles, (32, 8), None)
     step.heads_backward(heads, *angles, joined, HeadNorms(dense[0], dense[0], 1e-6, 0.0))

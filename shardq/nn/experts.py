@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from shardq._compat import torch_internals
 from shardq.kernels.grouped import kernels_for
+from shardq.nn.gate import Activation, gated
 from shardq.nn.precision import autocast_off
 from shardq.nn.routes import Routes, collect, routes_for, spread
 from shardq.tensor.nf4 import NF4Tensor
@@ -48,7 +49,7 @@ class Experts(NamedTuple):
     """`last(activate(first(token)))` for each of a token's experts, weighted and summed."""
 
     first: Stack
-    activate: Callable[[Tensor], Tensor]
+    activate: Activation | Callable[[Tensor], Tensor]  # A name stands for that fused gate.
     last: Stack
     # What a routing weight multiplies. "middle" equals "output" where `last` is linear, and
     # spares backward the widest activation.
@@ -77,17 +78,22 @@ def mix(
     routes = routes_for(choices, count, pairs)
     shares = weights.reshape(-1, 1).index_select(0, routes.order).to(tokens.dtype)
     if weighted == "input":
-        rows = activate(multiply(spread(tokens, routes) * shares, first, routes))
+        rows = multiply(spread(tokens, routes) * shares, first, routes)
     else:
-        rows = activate(multiply(tokens, first, routes, spreads=True))
-    if weighted == "middle":
-        rows = rows * shares
+        rows = multiply(tokens, first, routes, spreads=True)
+    rows = _activated(rows, activate, shares if weighted == "middle" else None)
     if weighted != "output" and normalize is None:
         return multiply(rows, last, routes, collects=True)
     rows = multiply(rows, last, routes)
     if normalize is not None:
-        rows = normalize(rows, routes.choices).to(tokens.dtype)
+        rows = normalize(rows, routes.choices.long()).to(tokens.dtype)
     return collect(rows * shares if weighted == "output" else rows, routes)
+
+
+def _activated(rows: Tensor, activate: Any, shares: Tensor | None = None) -> Tensor:
+    if isinstance(activate, str):
+        return gated(rows, activate, shares)  # type: ignore[arg-type]
+    return activate(rows) if shares is None else activate(rows) * shares
 
 
 def _mix_few(experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def _mix_few(experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor)
     flat, weights = choices.flatten(), weights.to(tokens.dtype)
     if experts.weighted == "input":
         tokens = (tokens.unsqueeze(1) * weights.unsqueeze(2)).flatten(0, 1)
-    rows = experts.activate(_multiply_few(tokens, experts.first, flat))
+    rows = _activated(_multiply_few(tokens, experts.first, flat), experts.activate)
     rows = _multiply_few(rows, experts.last, flat)
     if experts.normalize is not None:
         rows = experts.normalize(rows, flat).to(tokens.dtype)
@@ -121,19 +127,19 @@ def multiply(
 ) -> Tensor:
     """Each row through its expert, with `spread` before it or `collect` after it.
 
-    As one step, backward keeps the tokens and not their k copies.
+    As one step, the k copies of a token or of its gradient are never made.
     """
     weight, _, bias, down, up = stack
     kernels, thin = kernels_for(input), None
-    with torch.no_grad():
-        rows = input.index_select(0, routes.tokens) if spreads else input
-        if down is not None and up is not None:
-            thin = kernels.narrow(rows, down, routes.ends), up
+    rows = input, routes.tokens if spreads else None
+    if down is not None and up is not None:
+        with torch.no_grad():
+            thin = kernels.narrow(*rows, down, routes.ends), up
     out = _apply((stack, routes, spreads, collects, thin and thin[0]), input, bias, down, up)
     with torch.no_grad():  # See [Note: saving before computing].
-        result = out.new_empty(len(rows), out.shape[1]) if collects else out.detach()
+        result = out.new_empty(len(routes.order), out.shape[1]) if collects else out.detach()
         packed = weight._rows, weight._format, stack.transposed
-        kernels.product(rows, *packed, routes.ends, thin, bias, result)
+        kernels.product(*rows, *packed, routes.ends, thin, bias, result)
         if collects:
             out.detach().copy_(kernels.collect(result, routes.places))
     return out
@@ -156,24 +162,22 @@ class _Multiply(torch.autograd.Function):
         _, needs_input, needs_bias, needs_down, needs_up = ctx.needs_input_grad
         tokens, places, ends, *adapter = ctx.saved_tensors
         kernels, stack = kernels_for(grad), ctx.stack
-        grad = grad.index_select(0, tokens) if ctx.collects else grad.contiguous()
+        grads = grad.contiguous(), tokens if ctx.collects else None
         grad_input = grad_bias = grad_down = grad_up = thin = None
         with autocast_off(grad.device.type):
             if adapter:
                 input, narrow, down, up = adapter
-                thin = kernels.narrow(grad, up, ends), down
+                thin = kernels.narrow(*grads, up, ends), down
                 if needs_up:
-                    grad_up = kernels.outer(narrow, grad, ends)
+                    grad_up = kernels.outer(narrow, *grads, ends)
                 if needs_down:
-                    rows = input.index_select(0, tokens) if ctx.spreads else input
-                    grad_down = kernels.outer(thin[0], rows, ends)
-                    del rows
+                    grad_down = kernels.outer(thin[0], input, tokens if ctx.spreads else None, ends)
             if needs_bias:
-                grad_bias = kernels.outer(grad.new_ones(len(grad), 1), grad, ends).squeeze(1)
+                grad_bias = kernels.outer(grad.new_ones(len(tokens), 1), *grads, ends).squeeze(1)
             if needs_input:
-                grad_input = grad.new_empty(len(grad), stack.sizes[0])
+                grad_input = grad.new_empty(len(tokens), stack.sizes[0])
                 packed = stack.weight._rows, stack.weight._format, not stack.transposed
-                kernels.product(grad, *packed, ends, thin, None, grad_input)
+                kernels.product(*grads, *packed, ends, thin, None, grad_input)
                 if ctx.spreads:
                     grad_input = kernels.collect(grad_input, places)
         return None, grad_input, grad_bias, grad_down, grad_up

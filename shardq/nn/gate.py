@@ -28,9 +28,28 @@ class _Gate(torch.autograd.Function):
         return kernels_for(joined).gate_backward(joined, grad, ctx.activation), None
 
 
-_apply = torch_internals.direct_apply(_Gate)
+class _WeightedGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, joined: Tensor, shares: Tensor, activation: Activation) -> Tensor:
+        ctx.save_for_backward(joined, shares)
+        ctx.activation = activation
+        return kernels_for(joined).weighted_gate_forward(joined, shares, activation)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        backward = kernels_for(grad).weighted_gate_backward
+        return *backward(*ctx.saved_tensors, grad, ctx.activation), None
 
 
-def gated(joined: Tensor, activation: Activation) -> Tensor:
-    """`activation(gate) * up`, where `joined` holds gate and up side by side."""
-    return _apply(joined, activation)
+_apply, _apply_weighted = map(torch_internals.direct_apply, (_Gate, _WeightedGate))
+
+
+def gated(joined: Tensor, activation: Activation, shares: Tensor | None = None) -> Tensor:
+    """`activation(gate) * up * shares`, where `joined` holds gate and up side by side.
+
+    With `shares`, which is a column, `joined` must be a matrix.
+    """
+    if shares is None:
+        return _apply(joined, activation)
+    return _apply_weighted(joined, shares, activation)

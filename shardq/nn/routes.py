@@ -27,11 +27,13 @@ class Routes(NamedTuple):
 
 def routes_for(choices: Tensor, experts: int, pairs: int | None = None) -> Routes:
     """Sort `choices`, of shape (tokens, k), and keep the first `pairs` rows."""
-    flat = choices.flatten()
+    # A GPU sorts a byte at a time. A choice beyond the experts only has to stay beyond them.
+    narrow = torch.int16 if experts < 1 << 15 else torch.int32
+    flat = choices.flatten().clamp(max=experts).to(narrow)
     ordered, order = flat.sort(stable=True)
     numbers = torch.arange(max(len(flat), experts), device=flat.device)
     places = torch.empty_like(order).scatter_(0, order, numbers[: len(flat)])
-    ends = torch.searchsorted(ordered, numbers[:experts], right=True, out_int32=True)
+    ends = torch.searchsorted(ordered, numbers[:experts].to(narrow), right=True, out_int32=True)
     order, ordered = order[:pairs], ordered[:pairs]
     return Routes(order, order // choices.shape[1], ordered, places.view(choices.shape), ends)
 

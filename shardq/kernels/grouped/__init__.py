@@ -67,7 +67,7 @@ def grouped_linear_op(
     fmt = ops.format_of(columns, block_size, group, double_quant, table)
     out = input.new_empty(len(input), columns if transposed else stack.shape[1])
     with torch.autocast(input.device.type, enabled=False):
-        kernels_for(input).product(input, stack, fmt, transposed, ends, None, None, out)
+        kernels_for(input).product(input, None, stack, fmt, transposed, ends, None, None, out)
     return out
 
 

@@ -3,6 +3,7 @@
 A *stack* is packed rows of shape (experts, rows, bytes). An input's rows are sorted by expert:
 expert e has the *group* of rows from `ends[e - 1]` to `ends[e]`, which may be empty. An adapter's
 *factor* has the shape (experts, rank, width), and a *narrow* matrix has `rank` columns.
+With *sources*, the rows are not stored in that order: row i is `input[sources[i]]`.
 """
 
 from __future__ import annotations
@@ -24,8 +25,13 @@ def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
     return ((expert, slice(first, end)) for expert, (first, end) in bounds if end > first)
 
 
+def rows_of(input: Tensor, sources: Tensor | None) -> Tensor:
+    return input if sources is None else input.index_select(0, sources)
+
+
 def product(
     input: Tensor,
+    sources: Tensor | None,
     stack: Tensor,
     fmt: RowFormat,
     transposed: bool,
@@ -38,6 +44,7 @@ def product(
 
     `thin` is the narrow matrix and the factor. If `transposed`, the product is `input @ weight`.
     """
+    input = rows_of(input, sources)
     for expert, rows in _groups(ends):
         own_bias = None if bias is None else bias[expert]
         out[rows] = ops.linear(input[rows], stack[expert], fmt, own_bias, transposed)
@@ -60,16 +67,18 @@ def chosen_product(
     return out
 
 
-def narrow(input: Tensor, factor: Tensor, ends: Tensor) -> Tensor:
+def narrow(input: Tensor, sources: Tensor | None, factor: Tensor, ends: Tensor) -> Tensor:
     """Each group's `input @ factor.T`."""
+    input = rows_of(input, sources)
     out = input.new_empty(len(input), factor.shape[1])
     for expert, rows in _groups(ends):
         out[rows] = input[rows] @ factor[expert].T
     return out
 
 
-def outer(narrow: Tensor, wide: Tensor, ends: Tensor) -> Tensor:
+def outer(narrow: Tensor, wide: Tensor, sources: Tensor | None, ends: Tensor) -> Tensor:
     """Each group's `narrow.T @ wide`, which has a factor's shape. Zeros for an empty group."""
+    wide = rows_of(wide, sources)
     out = wide.new_zeros(len(ends), narrow.shape[1], wide.shape[1])
     for expert, rows in _groups(ends):
         out[expert] = narrow[rows].T @ wide[rows]

@@ -119,6 +119,18 @@ def gate_backward(joined: Tensor, grad: Tensor, activation: str) -> Tensor:
     return torch.cat([grad_gate, grad * _activate(gate, activation)], -1).to(joined.dtype)
 
 
+def weighted_gate_forward(joined: Tensor, shares: Tensor, activation: str) -> Tensor:
+    """`gate_forward` of a matrix, times a column of `shares`."""
+    return gate_forward(joined.float(), activation).mul_(shares).to(joined.dtype)
+
+
+def weighted_gate_backward(
+    joined: Tensor, shares: Tensor, grad: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    grad_shares = gate_forward(joined.float(), activation).mul_(grad).sum(1, keepdim=True)
+    return gate_backward(joined, grad.float() * shares, activation), grad_shares.to(shares.dtype)
+
+
 def _swap_halves(heads: Tensor) -> Tensor:
     first, second = heads.chunk(2, -1)
     return torch.cat([-second, first], -1)

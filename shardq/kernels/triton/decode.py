@@ -39,6 +39,43 @@ def scale_pair(byte, bases, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def load_scales(
+    start,
+    table,
+    block,
+    BLOCKS: tl.constexpr,
+    GROUP_BLOCKS: tl.constexpr,
+    SCALES_AT: tl.constexpr,
+    GROUPS_AT: tl.constexpr,
+    DTYPE: tl.constexpr,
+):
+    """The scales of any blocks. Past the row's end, the last scale stands in."""
+    block = tl.minimum(block, BLOCKS - 1)
+    if GROUP_BLOCKS:
+        byte = prmt(tl.load(start + SCALES_AT + block // 4), 0, tl.load(table + 16 + block % 4))
+        return scale_pair(byte, tl.load(start + GROUPS_AT + block // GROUP_BLOCKS), DTYPE)
+    else:
+        return pair_of(tl.load(start + SCALES_AT + block).to(tl.float32, bitcast=True), DTYPE)
+
+
+@triton.jit
+def load_planes(table, row):
+    # Odd rows read a copy. With one address, ptxas would keep the table in uniform registers
+    # and move it out before each use.
+    mine = table + row % 2 * 8
+    return (
+        tl.load(mine),
+        tl.load(mine + 1),
+        tl.load(mine + 2),
+        tl.load(mine + 3),
+        tl.load(mine + 4),
+        tl.load(mine + 5),
+        tl.load(mine + 6),
+        tl.load(mine + 7),
+    )
+
+
+@triton.jit
 def _decode_four(index, upper, planes, scale, DTYPE: tl.constexpr):
     """Four codes to two pairs of scaled weights; see [Note: lookup by byte shuffle].
 

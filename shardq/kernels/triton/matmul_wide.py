@@ -8,28 +8,8 @@ table and the byte selectors are loaded.
 import triton
 import triton.language as tl
 
-from shardq.kernels.triton.decode import decode_words, scale_pair
-from shardq.kernels.triton.ptx import opaque, pair_of, prmt
-
-
-@triton.jit
-def _load_scales(
-    start,
-    table,
-    block,
-    BLOCKS: tl.constexpr,
-    GROUP_BLOCKS: tl.constexpr,
-    SCALES_AT: tl.constexpr,
-    GROUPS_AT: tl.constexpr,
-    DTYPE: tl.constexpr,
-):
-    """The scales of any blocks. Past the row's end, the last scale stands in."""
-    block = tl.minimum(block, BLOCKS - 1)
-    if GROUP_BLOCKS:
-        byte = prmt(tl.load(start + SCALES_AT + block // 4), 0, tl.load(table + 16 + block % 4))
-        return scale_pair(byte, tl.load(start + GROUPS_AT + block // GROUP_BLOCKS), DTYPE)
-    else:
-        return pair_of(tl.load(start + SCALES_AT + block).to(tl.float32, bitcast=True), DTYPE)
+from shardq.kernels.triton.decode import decode_words, load_planes, load_scales, scale_pair
+from shardq.kernels.triton.ptx import finished, opaque, prmt
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -73,19 +53,7 @@ def wide_kernel(
     # Spans come first, so that neighbouring rows do not share banks of shared memory.
     span_index = tl.arange(0, spans)[:, None, None]
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :, None]
-    # Odd rows read a copy. With one address, ptxas would keep the table in uniform registers
-    # and move it out before each use.
-    mine = table + row % 2 * 8
-    planes = (
-        tl.load(mine),
-        tl.load(mine + 1),
-        tl.load(mine + 2),
-        tl.load(mine + 3),
-        tl.load(mine + 4),
-        tl.load(mine + 5),
-        tl.load(mine + 6),
-        tl.load(mine + 7),
-    )
+    planes = load_planes(table, row)
     if ROWS % TILE_ROWS:
         row = tl.minimum(row, ROWS - 1)
     start = packed.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * ROW_WORDS
@@ -126,12 +94,12 @@ def wide_kernel(
             later = scale
         else:
             block = (step * DEPTH + span_index * span) // BLOCK
-            scale = _load_scales(
+            scale = load_scales(
                 start, table, block, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
             )
             later = scale
             if BLOCK == 16:
-                later = _load_scales(
+                later = load_scales(
                     start, table, block + 1, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
                 )
 
@@ -147,6 +115,8 @@ def wide_kernel(
             # Triton would redo the reshapes above in shared memory, where they have no layout.
             w = opaque(w)
         total = tl.dot(w, x, total)
+        if not TENSOR_MEMORY:
+            total = finished(total)
 
     out_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     if BIAS:

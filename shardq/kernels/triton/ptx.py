@@ -108,6 +108,19 @@ def opaque(halves):
 
 
 @triton.jit
+def finished(total):
+    """The sums of a `tl.dot`, by a step that waits until the tensor cores are done with it.
+
+    On Hopper, Triton lets a dot run on into the loop's next turn, which then overwrites a left
+    operand that is in registers (triton-lang/triton#9433).
+    """
+    if _PLAIN:
+        return total
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+
+
+@triton.jit
 def _to_half(value, DTYPE: tl.constexpr):
     return value.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
 

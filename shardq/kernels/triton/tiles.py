@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ def card_with(processors: int, major: int) -> Card:
     return Card(processors, warp_groups=major == 9, tensor_memory=major in (10, 11))
 
 
+@functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(processors=4, warp_groups=True)  # the interpreter

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardq.format import ceil_div
-from shardq.kernels.triton.grouped.slots import group_of, most_slots, tile_of
+from shardq.kernels.triton.grouped.slots import gathered, group_of, most_slots, source_of, tile_of
 from shardq.kernels.triton.launch import Kernel, aligned
 
 _TOKENS, _WIDTH, _MOST_RANKS = 64, 128, 64
@@ -19,6 +19,7 @@ _TOKENS, _WIDTH, _MOST_RANKS = 64, 128, 64
 @triton.jit(do_not_specialize=["count"])
 def narrow_kernel(
     input,
+    sources,
     factor,
     ends,
     out,
@@ -29,6 +30,7 @@ def narrow_kernel(
     RANKS: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATHER: tl.constexpr,
 ):
     expert, start, end = tile_of(ends, tl.program_id(0), EXPERTS, TOKENS)
     end = tl.minimum(end, count)
@@ -37,10 +39,11 @@ def narrow_kernel(
     token = (start + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     rank = tl.program_id(1) * RANKS + tl.arange(0, RANKS)[None, :]
     own = factor + (expert.to(tl.int64) * RANK + rank) * COLUMNS
+    inputs = input + source_of(sources, tl.minimum(token, end - 1), GATHER) * COLUMNS
     total = tl.zeros((TOKENS, RANKS), tl.float32)
     for first in range(0, COLUMNS, WIDTH):
         wide, tall = first + tl.arange(0, WIDTH)[None, :], first + tl.arange(0, WIDTH)[:, None]
-        x = tl.load(input + token * COLUMNS + wide, (token < end) & (wide < COLUMNS), 0.0)
+        x = tl.load(inputs + wide, wide < COLUMNS, 0.0)
         total = tl.dot(x, tl.load(own + tall, (tall < COLUMNS) & (rank < RANK), 0.0), total)
     stored = (token < end) & (rank < RANK)
     tl.store(out + token * RANK + rank, total.to(out.dtype.element_ty), stored)
@@ -50,6 +53,7 @@ def narrow_kernel(
 def outer_kernel(
     narrow,
     wide,
+    sources,
     ends,
     out,
     count,
@@ -58,6 +62,7 @@ def outer_kernel(
     RANKS: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATHER: tl.constexpr,
 ):
     """One program sums a whole group: atomics would make the result vary from run to run."""
     expert = tl.program_id(1).to(tl.int64)
@@ -69,7 +74,8 @@ def outer_kernel(
     for first in range(start, end, TOKENS):
         token = (first + tl.arange(0, TOKENS)).to(tl.int64)
         across, down = token[None, :], token[:, None]
-        left = tl.load(wide + across * COLUMNS + column, (across < end) & (column < COLUMNS), 0.0)
+        at = source_of(sources, tl.minimum(across, end - 1), GATHER) * COLUMNS + column
+        left = tl.load(wide + at, (across < end) & (column < COLUMNS), 0.0)
         right = tl.load(narrow + down * RANK + rank, (down < end) & (rank < RANK), 0.0)
         total = tl.dot(left, right, total)
     target = out + (expert * RANK + rank) * COLUMNS + column
@@ -78,10 +84,11 @@ def outer_kernel(
 
 @functools.cache
 def _plan(
-    experts: int, rank: int, columns: int, device: torch.device, dtype: torch.dtype
+    experts: int, rank: int, columns: int, gather: bool, device: torch.device, dtype: torch.dtype
 ) -> tuple[Kernel, Kernel, int]:
     ranks = min(_MOST_RANKS, max(16, triton.next_power_of_2(rank)))
     sizes = {"RANK": rank, "COLUMNS": columns, "RANKS": ranks, "TOKENS": _TOKENS, "WIDTH": _WIDTH}
+    sizes["GATHER"] = gather
     return (
         Kernel(narrow_kernel, device, {"EXPERTS": experts, **sizes}, num_warps=4),
         Kernel(outer_kernel, device, sizes, num_warps=4),
@@ -89,22 +96,24 @@ def _plan(
     )
 
 
-def narrow(input: Tensor, factor: Tensor, ends: Tensor) -> Tensor:
-    count, (experts, rank, columns) = len(input), factor.shape
+def narrow(input: Tensor, sources: Tensor | None, factor: Tensor, ends: Tensor) -> Tensor:
+    count, (experts, rank, columns) = len(input if sources is None else sources), factor.shape
     out = input.new_empty(count, rank)
     if count:
-        kernel, _, pieces = _plan(experts, rank, columns, out.device, out.dtype)
+        kernel, _, pieces = _plan(
+            experts, rank, columns, sources is not None, out.device, out.dtype
+        )
         grid = (most_slots(count, experts, _TOKENS), pieces, 1)
-        kernel.launch(grid, (aligned(input), aligned(factor), aligned(ends), out), count)
+        kernel.launch(grid, (*gathered(input, sources), aligned(factor), aligned(ends), out), count)
     return out
 
 
-def outer(narrow: Tensor, wide: Tensor, ends: Tensor) -> Tensor:
+def outer(narrow: Tensor, wide: Tensor, sources: Tensor | None, ends: Tensor) -> Tensor:
     (count, rank), experts, columns = narrow.shape, len(ends), wide.shape[1]
     if not count:
         return wide.new_zeros(experts, rank, columns)
     out = wide.new_empty(experts, rank, columns)
-    _, kernel, pieces = _plan(experts, rank, columns, out.device, out.dtype)
+    _, kernel, pieces = _plan(experts, rank, columns, sources is not None, out.device, out.dtype)
     grid = (ceil_div(columns, _WIDTH), experts, pieces)
-    kernel.launch(grid, (aligned(narrow), aligned(wide), aligned(ends), out), count)
+    kernel.launch(grid, (aligned(narrow), *gathered(wide, sources), aligned(ends), out), count)
     return out

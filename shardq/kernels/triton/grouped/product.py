@@ -16,9 +16,12 @@ from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
 from shardq.kernels.grouped import DECODED_BYTES
-from shardq.kernels.triton.grouped.matmul import decode_kernel, finish_kernel, fused_kernel
-from shardq.kernels.triton.grouped.slots import most_slots
+from shardq.kernels.grouped.reference import rows_of
+from shardq.kernels.triton.grouped.fused import Call, fused_kernel
+from shardq.kernels.triton.grouped.matmul import decode_kernel, finish_kernel
+from shardq.kernels.triton.grouped.slots import gathered, most_slots
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
+from shardq.kernels.triton.tiles import Card, card_of
 
 
 class Tile(NamedTuple):
@@ -26,15 +29,26 @@ class Tile(NamedTuple):
     outputs: int
     depth: int
     warps: int
+    stages: int
+    tails: int
 
 
-# None of these is tuned yet: `python -m benchmarks.experts products` times the choices.
-# Each tile, after the most tokens that the average expert may have for it.
-TILES = ((8, Tile(16, 32, 128, 4)), (48, Tile(64, 64, 64, 4)), (2**31, Tile(128, 128, 64, 8)))
+_FEW = Tile(16, 64, 128, 4, 3, 0)
 # Up to this many tokens for the average expert, the fused kernel decodes most weights only once.
-MOST_FUSED_TOKENS = 128
+MOST_FUSED_TOKENS = 512
 _SLICE_STEP = 128
 _DECODED_SIDE = 64
+
+
+def tile_for(card: Card, tokens: float, transposed: bool) -> Tile:
+    """For that many tokens to the average expert. Tuned on an H100."""
+    if tokens <= 8:
+        return _FEW
+    if tokens <= 48:
+        return Tile(64, 64, 64, 4, 3, 2)
+    if tokens <= 160 or not card.warp_groups:  # Other cards have less shared memory.
+        return Tile(128, 128, 64, 4 if transposed else 8, 3, 2)
+    return Tile(256, 128, 64, 8, 3 if transposed else 4, 2)
 
 
 @functools.cache
@@ -49,6 +63,7 @@ def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
 
 def product(
     input: Tensor,
+    sources: Tensor | None,
     stack: Tensor,
     fmt: RowFormat,
     transposed: bool,
@@ -60,11 +75,11 @@ def product(
     if not out.numel():
         return
     decodes = (
-        len(input) > MOST_FUSED_TOKENS * len(stack)
+        len(out) > MOST_FUSED_TOKENS * len(stack)
         and has_grouped_mm(input.device, input.dtype)
         and input.shape[1] % 8 == 0  # `grouped_mm` wants rows of whole 16 bytes.
     )
-    (decoded if decodes else fused)(input, stack, fmt, transposed, ends, thin, bias, out)
+    (decoded if decodes else fused)(input, sources, stack, fmt, transposed, ends, thin, bias, out)
 
 
 def _added(thin: Any, bias: Any, unread: Tensor) -> tuple[tuple[Tensor, ...], int, bool]:
@@ -80,30 +95,24 @@ def _fused_plan(
     shape: torch.Size,
     transposed: bool,
     tile: Tile,
+    gather: bool,
+    repeat: int,
     rank: int,
     bias: bool,
-    repeat: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> tuple[Kernel, Tensor]:
-    constants = {
-        "LAYOUT": tuple(layout_constants(fmt).values()),
-        "EXPERTS": shape[0],
-        "ROWS": shape[1],
-        "TRANSPOSED": transposed,
-        "REPEAT": repeat,
-        "RANK": rank,
-        "BIAS": bias,
-        "TOKENS": tile.tokens,
-        "WIDTH": tile.outputs,
-        "DEPTH": tile.depth,
-    }
-    kernel = Kernel(fused_kernel, device, constants, num_warps=tile.warps, num_stages=2)
-    return kernel, device_tables(device, fmt.table).values
+    layout = tuple(layout_constants(fmt).values())
+    weights, added = (shape[0], shape[1], transposed), (gather, repeat, rank, bias)
+    call = Call(*weights, *added, tile.outputs, tile.depth, card_of(device).tensor_memory)
+    constants = {"LAYOUT": layout, "CALL": call, "TOKENS": tile.tokens, "TAILS": tile.tails}
+    kernel = Kernel(fused_kernel, device, constants, num_warps=tile.warps, num_stages=tile.stages)
+    return kernel, device_tables(device, fmt.table).byte_planes[dtype]
 
 
 def fused(
     input: Tensor,
+    sources: Tensor | None,
     stack: Tensor,
     fmt: RowFormat,
     transposed: bool,
@@ -113,26 +122,29 @@ def fused(
     out: Tensor,
 ) -> None:
     """`product`, with no decoded weight in memory."""
-    count, experts = len(input), len(stack)
-    tile = next(tile for most, tile in TILES if count <= most * experts)
+    count, experts, gather = len(out), len(stack), sources is not None
+    tile = tile_for(card_of(out.device), count / experts, transposed)
     added, rank, has_bias = _added(thin, bias, out)
-    kernel, values = _fused_plan(
-        fmt, stack.shape, transposed, tile, rank, has_bias, 0, out.device, out.dtype
+    kernel, table = _fused_plan(
+        fmt, stack.shape, transposed, tile, gather, 0, rank, has_bias, out.device, out.dtype
     )
     grid = (ceil_div(out.shape[1], tile.outputs), most_slots(count, experts, tile.tokens), 1)
-    kernel.launch(grid, (aligned(input), aligned(stack), values, aligned(ends), *added, out), count)
+    tensors = (*gathered(input, sources), aligned(stack), table, *added, out, aligned(ends))
+    kernel.launch(grid, tensors, count)
 
 
 def chosen_product(
     input: Tensor, stack: Tensor, fmt: RowFormat, transposed: bool, choices: Tensor
 ) -> Tensor:
-    count, tile = len(choices), TILES[0][1]
+    count, tile = len(choices), _FEW
     out = input.new_empty(count, fmt.columns if transposed else stack.shape[1])
-    kernel, values = _fused_plan(
-        fmt, stack.shape, transposed, tile, 0, False, count // len(input), out.device, out.dtype
+    repeat = count // len(input)
+    kernel, table = _fused_plan(
+        fmt, stack.shape, transposed, tile, False, repeat, 0, False, out.device, out.dtype
     )
-    tensors = (aligned(input), aligned(stack), values, aligned(choices.long()), out, out, out, out)
-    kernel.launch((ceil_div(out.shape[1], tile.outputs), count, 1), tensors, count)
+    tensors = (*gathered(input, None), aligned(stack), table, out, out, out, out)
+    grid = (ceil_div(out.shape[1], tile.outputs), count, 1)
+    kernel.launch(grid, (*tensors, aligned(choices.long())), count)
     return out
 
 
@@ -179,6 +191,7 @@ def slice_width(experts: int, inputs: int, outputs: int) -> int:
 
 def decoded(
     input: Tensor,
+    sources: Tensor | None,
     stack: Tensor,
     fmt: RowFormat,
     transposed: bool,
@@ -188,7 +201,7 @@ def decoded(
     out: Tensor,
 ) -> None:
     """`product` through torch's `grouped_mm`; see [Note: slices of outputs]."""
-    input, stack, ends = aligned(input), aligned(stack), aligned(ends)
+    input, stack, ends = aligned(rows_of(input, sources)), aligned(stack), aligned(ends)
     (count, inputs), experts, outputs = input.shape, len(stack), out.shape[1]
     width = slice_width(experts, inputs, outputs)
     added, rank, has_bias = _added(thin, bias, out)

@@ -7,12 +7,20 @@ from `ends`, and those with none return at once. An expert with no tokens is nev
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from shardq.format import ceil_div
+from shardq.kernels.triton.launch import aligned
 
 
 def most_slots(rows: int, experts: int, tokens: int) -> int:
     return min(rows, ceil_div(rows, tokens) + experts - 1)
+
+
+def gathered(input: Tensor, sources: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The two as a kernel takes them. Without GATHER, it does not read the second."""
+    input = aligned(input)
+    return input, input if sources is None else aligned(sources)
 
 
 @triton.jit
@@ -32,3 +40,9 @@ def tile_of(ends, slot, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
     start = first + (slot - through + tiles) * TOKENS
     mine = every == expert
     return expert, tl.sum(tl.where(mine, start, 0), 0), tl.sum(tl.where(mine, last, 0), 0)
+
+
+@triton.jit
+def source_of(sources, row, GATHER: tl.constexpr):
+    """The input row that an existing `row` reads."""
+    return tl.load(sources + row) if GATHER else row

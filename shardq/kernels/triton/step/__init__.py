@@ -1,6 +1,11 @@
 """Triton twins of `kernels/step/reference.py`, for 16-bit tensors on sm_80 and later."""
 
-from shardq.kernels.triton.step.gate import gate_backward, gate_forward
+from shardq.kernels.triton.step.gate import (
+    gate_backward,
+    gate_forward,
+    weighted_gate_backward,
+    weighted_gate_forward,
+)
 from shardq.kernels.triton.step.heads import heads_backward, heads_forward
 from shardq.kernels.triton.step.int8_product import int8_product
 from shardq.kernels.triton.step.int8_rounding import decode_to_int8, measure_weight, round_to_int8
@@ -21,4 +26,6 @@ __all__ = [
     "norm_backward",
     "norm_forward",
     "round_to_int8",
+    "weighted_gate_backward",
+    "weighted_gate_forward",
 ]
