@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardq.hf import tree
-from shardq.hf.experts import expert_layers
+from shardq.hf.experts import expert_layers, watch_choices
 
 _ROUTER_NAMES = ("gate", "router")
 
@@ -24,13 +24,11 @@ _ROUTER_NAMES = ("gate", "router")
 class Routers:
     def __init__(self, base: Any, device: torch.device) -> None:
         layers, self._config = list(expert_layers(base)), base.config.get_text_config()
-        self._experts = [layer.outermost for layer in layers]
+        self._notes = [watch_choices(layer.outermost) for layer in layers]
         self._count = max((len(layer.experts.down_proj) for layer in layers), default=0)
         self._load = torch.zeros(len(layers), self._count, dtype=torch.long, device=device)
-        self._choices: dict[nn.Module, Tensor] | None = None
+        self._is_watching = False
         self._logits: Any = None
-        for experts in self._experts:
-            experts.register_forward_pre_hook(self._note_choices)
 
         code = sys.modules[tree.plain_class(base).__module__]
         self._balance: Any = getattr(code, "load_balancing_loss_func", None)
@@ -45,38 +43,34 @@ class Routers:
     def keywords(self) -> dict[str, bool]:
         """For the model's forward."""
         if self.weight or getattr(self._config, "output_router_logits", False):
-            return {"output_router_logits": bool(self.weight) and self._choices is not None}
+            return {"output_router_logits": bool(self.weight) and self._is_watching}
         return {}
 
-    @torch.compiler.disable
-    def _note_choices(self, experts: nn.Module, args: tuple[Any, ...]) -> None:
-        if self._choices is not None and len(args) > 1:
-            self._choices[experts] = args[1]
-
     def note_output(self, output: Any) -> None:
-        if self.weight and self._choices is not None:
+        if self.weight and self._is_watching:
             self._logits = [logits for logits in output.router_logits if logits is not None]
 
     def without_added_loss(self, output: Any) -> Tensor:
         """A model that is asked for its routers' logits adds their loss, padding included."""
-        added = self.weight and self._choices is not None
+        added = self.weight and self._is_watching
         return output.loss - self.weight * output.aux_loss if added else output.loss
 
     @contextmanager
     def watching(self, lengths: Sequence[int], shape: torch.Size) -> Iterator[None]:
         """Count the choices of one forward, whose rows have `lengths` tokens before any padding."""
-        chosen: dict[nn.Module, Tensor] = {}
-        self._choices = chosen
+        for notes in self._notes:
+            notes.clear()
+        self._is_watching = True
         try:
             yield
         finally:
-            self._choices = None  # Backward may run the blocks again.
-        if chosen:
+            self._is_watching = False
+        if any(self._notes):
             ends = torch.tensor([*lengths, *[0] * (shape[0] - len(lengths))])
             real = (torch.arange(shape[1]) < ends[:, None]).long().view(-1, 1)
             real = real.to(self._load.device, non_blocking=True)
-            for load, experts in zip(self._load, self._experts, strict=True):
-                choices = chosen[experts].long().view(len(real), -1)
+            for load, notes in zip(self._load, self._notes, strict=True):
+                choices = notes["choices"].long().view(len(real), -1)
                 load.index_add_(0, choices.flatten(), real.expand_as(choices).flatten())
 
     def loss(self, lengths: Sequence[int], shape: torch.Size) -> Tensor:
@@ -95,7 +89,7 @@ class Routers:
 
     def load(self) -> dict[str, float]:
         """Of this step, over all ranks. A collective."""
-        if not self._experts:
+        if not self._notes:
             return {}
         dist.all_reduce(self._load)
         load = self._load.cpu().double()

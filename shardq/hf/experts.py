@@ -22,7 +22,7 @@ from shardq._compat import experts_internals, torch_internals
 from shardq.hf.calls import has_stock_forward, replace_forward
 from shardq.hf.fused import activation_of
 from shardq.nn.experts import Experts, Stack, mix
-from shardq.nn.gate import gated
+from shardq.nn.gate import Activation
 from shardq.nn.precision import autocast_off
 from shardq.parallel import tokens as travel
 from shardq.parallel.experts import own_experts, stays
@@ -32,6 +32,7 @@ IMPLEMENTATION = "shardq"
 # What transformers picks when the user does not choose.
 _DEFAULTS = ("auto", "grouped_mm")
 _LENT = "_shardq_lent"
+_NOTES = "_shardq_notes"
 
 
 class Layer(NamedTuple):
@@ -56,6 +57,20 @@ def _layers_of(parent: nn.Module) -> Iterator[Layer]:
 
 def stack_names(experts: nn.Module) -> tuple[str, ...]:
     return "gate_up_proj" if vars(experts).get("has_gate", True) else "up_proj", "down_proj"
+
+
+def watch_choices(experts: nn.Module) -> dict[str, Tensor]:
+    """A dictionary in which each call of `experts` leaves its "choices", CUDA graphs or not."""
+    if _NOTES not in vars(experts):
+        vars(experts)[_NOTES] = {}
+        experts.register_forward_pre_hook(_note_choices)
+    return vars(experts)[_NOTES]
+
+
+@torch.compiler.disable
+def _note_choices(experts: nn.Module, args: tuple[Any, ...]) -> None:
+    if len(args) > 1:
+        vars(experts)[_NOTES]["choices"] = args[1]
 
 
 def use_grouped_experts_(model: nn.Module, insist: bool = False) -> None:
@@ -160,15 +175,13 @@ def _stack(experts: Any, name: str, own: range | None, dtype: torch.dtype) -> St
     return Stack(weight, inputs_first, bias, *factors)
 
 
-def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
+def _activation(experts: Any) -> Activation | Callable[[Tensor], Tensor]:
     if isinstance(experts, Llama4TextExperts):
         stock: Callable[[Tensor], Tensor] = partial(_gate_halves, experts.act_fn)
     else:
         stock = experts_internals.gate_of(experts) if experts.has_gate else experts.act_fn
     name = vars(experts).get("_shardq_activation")
-    if name is None or torch_internals.has_hooks(experts.act_fn):
-        return stock
-    return lambda joined: gated(joined, name) if joined.numel() else stock(joined)
+    return stock if name is None or torch_internals.has_hooks(experts.act_fn) else name
 
 
 def _gate_halves(function: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
@@ -235,3 +248,52 @@ def _llama4_layer(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     choices = logits.topk(layer.top_k, 1).indices
     shared = layer.shared_expert(tokens)
     return shared + layer.experts(tokens, choices, scores.gather(1, choices)), logits
+
+
+class Described(NamedTuple):
+    """All that a call of a layer's experts depends on, besides its arguments."""
+
+    settings: list[Any]
+    holders: list[dict[str, Any]]  # The dictionaries with the tensors that it reads.
+    notes: list[dict[str, Tensor]]  # Those in which it leaves tensors.
+
+
+def describe_experts(outermost: Any) -> Described | None:
+    """None unless the call runs only our kernels, waits for nothing and has no others' hooks."""
+    found = Described([], [], [vars(outermost)[_NOTES]] if _NOTES in vars(outermost) else [])
+    experts = outermost
+    while isinstance(experts, ParamWrapper):
+        if not _is_plain(experts, _lend_factors) or experts.merged:
+            return None
+        active = () if experts.disable_adapters else experts.active_adapters
+        for name in (name for name in active if name in experts.lora_A):
+            if experts.parameter_name not in stack_names(experts.get_base_layer()):
+                return None
+            found.settings.append((experts.parameter_name, experts.scaling[name]))
+            factors = experts.lora_A[name], experts.lora_B[name]
+            found.holders.extend(map(torch_internals.parameters_of, factors))
+        experts = experts.base_layer
+    if not (_is_plain(experts, None) and _is_ours(experts)) or stays(experts):
+        return None
+    activation, own = _activation(experts), torch_internals.parameters_of(experts)
+    if not isinstance(activation, str) or experts_internals.norm_of(experts):
+        return None
+    found.settings.append((activation, vars(experts).get("is_transposed")))
+    found.settings.extend((own[name]._format, own[name]._form) for name in stack_names(experts))
+    found.holders.append(own)
+    return found
+
+
+def _is_plain(module: nn.Module, forward: Any) -> bool:
+    """Whether `forward` has replaced the module's own, or with None nothing has."""
+    replaced = vars(module).get("forward")
+    return getattr(replaced, "__func__", replaced) is forward and not torch_internals.has_hooks(
+        module, besides=_note_choices
+    )
+
+
+def describe_mixture(layer: nn.Module) -> Described | None:
+    """The same for the layer that holds the experts."""
+    if "forward" in vars(layer) or torch_internals.has_hooks(layer, besides=_adopt_wrappers):
+        return None
+    return describe_experts(layer.experts)

@@ -7,12 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.gemma3.modeling_gemma3 import Gemma3DecoderLayer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 from shardq._compat.torch_internals import has_hooks, instances, parameters_of
 from shardq._compat.transformers_internals import attention_name
 from shardq.hf.attention import PACKED
+from shardq.hf.experts import Described, describe_mixture
 from shardq.hf.fused import is_like
 from shardq.hf.projections import projections_of
+from shardq.tensor.nf4 import NF4Tensor
 from shardq.training.graphs import Recipe
 
 # What such a block reads of its keywords. Trainers' own ones pass through it unused.
@@ -28,9 +31,11 @@ def recipe_of(block: Any, kwargs: dict[str, Any]) -> Recipe | None:
     if block._shardq_forward and not hasattr(block, "_shardq_fused"):  # Another library's.
         return None
     attention, mlp = block.self_attn, block.mlp
+    mixture = _mixture_of(mlp)
+    fused = [part for part in block.children() if not (mixture and part is mlp)]
     keywords = {name: kwargs.get(name) for name in _KEYWORDS}
     if (
-        not all(hasattr(child, "_shardq_fused") for child in block.children())
+        not all(hasattr(part, "_shardq_fused") and not has_hooks(part) for part in fused)
         or attention_name(attention.config) != PACKED
         or (attention.training and attention.attention_dropout)
         or kwargs.get("is_causal") is not None
@@ -38,28 +43,46 @@ def recipe_of(block: Any, kwargs: dict[str, Any]) -> Recipe | None:
         or any(tensor.requires_grad for tensor in instances(Tensor, keywords))
     ):
         return None
-    kind: list[Any] = [attention.scaling, attention.is_causal, mlp._shardq_activation]
+    kind, holders, notes = mixture or Described([mlp._shardq_activation], [], [])
+    kind += [attention.scaling, attention.is_causal, len(notes)]
     kind += [getattr(attention, "sliding_window", None), *(v is None for v in keywords.values())]
-    slots: list[tuple[dict[Any, Any], Any]] = []
-    for part in block.children():
-        if has_hooks(part):
-            return None
-        for layer in part.children() if part is attention or part is mlp else (part,):
-            holders = _holders_of(layer, kind)
-            if holders is None:
+    for part in fused:
+        has_layers = part is attention or part is mlp
+        for layer in part.children() if has_layers else (part,):
+            if (own := _holders_of(layer, kind)) is None:
                 return None
-            slots += [(own, name) for own in holders for name in own if own[name] is not None]
-    for part in (attention, mlp):
-        known = part._shardq_fused.peaks.values()
-        if part._shardq_fused.int8 and not known:
+            holders += own
+        if has_layers and part._shardq_fused.int8 and not part._shardq_fused.peaks:
             return None  # A plain forward measures them.
-        for peaks in known:
-            slots += [(peaks, name) for name in peaks]
+        holders += part._shardq_fused.peaks.values()
+    slots = [(own, name) for own in holders for name in own if own[name] is not None]
+    weights = features = 0
     for holder, name in slots:
         tensor = holder[name]
         packed = getattr(tensor, "_rows", tensor)
         kind.append((name, packed.shape, packed.dtype, packed.requires_grad))
-    return Recipe(tuple(kind), slots, keywords)
+        if type(tensor) is NF4Tensor:
+            rows = packed.shape[-2] * (mlp.gate.top_k if packed.dim() == 3 else 1)
+            weights, features = weights + rows * tensor._format.columns, features + rows
+    return Recipe(tuple(kind), slots, keywords, weights, features, notes)
+
+
+def _mixture_of(mlp: Any) -> Described | None:
+    """For a router with experts, and nothing else."""
+    if not is_like(mlp, qwen3_moe.Qwen3MoeSparseMoeBlock):
+        return None
+    router = getattr(mlp, "gate", None)
+    if (
+        not isinstance(router, nn.Module)
+        or not is_like(router, qwen3_moe.Qwen3MoeTopKRouter)
+        or "forward" in vars(router)
+        or has_hooks(router)
+        or (found := describe_mixture(mlp)) is None
+    ):
+        return None
+    found.settings.append((router.top_k, router.norm_topk_prob))
+    found.holders.append(parameters_of(router))
+    return found
 
 
 def _holders_of(layer: Any, kind: list[Any]) -> list[dict[str, Any]] | None:

@@ -92,7 +92,7 @@ class BlockRunner:
         if self.settings.compile and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # Or this block would be compiled apart.
         if block is self.blocks[0] and self.graphs is not None:
-            self.graphs.count_pass(block, hidden)
+            self.graphs.count_pass(hidden)
         if block is self.blocks[0] and self.budget is not None:
             self.kept = self.budget.begin(
                 hidden, self.kind_of_pass, self.graphs.pooled_bytes if self.graphs else 0

@@ -39,6 +39,9 @@ class Recipe(NamedTuple):
     kind: Hashable  # Equal for blocks that launch the same kernels on tensors of the same shapes.
     slots: list[tuple[dict[Any, Any], Any]]  # The dictionary and key of each tensor that it reads.
     keywords: dict[str, Any]
+    weights: int  # That multiply a token.
+    features: int  # The outputs of those products.
+    notes: list[dict[str, Tensor]]  # Dictionaries in which its forward leaves tensors.
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 def _stand_in_for(tensor: Tensor) -> Tensor:
     if type(tensor) is NF4Tensor:
-        return NF4Tensor(tensor._rows.clone(), tensor._format, tensor.dtype)
+        return NF4Tensor(tensor._rows.clone(), tensor._format, tensor.dtype, tensor._form)
     twin = tensor.detach().clone()
     return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
@@ -87,6 +90,7 @@ class _Recording:
         run: Callable[[Tensor], Tensor],
         hidden: Tensor,
         stand_ins: list[Tensor],
+        notes: list[dict[str, Tensor]],
         recorder: Any,
     ) -> None:
         self.hidden, self.grad = hidden.detach().clone().requires_grad_(), torch.zeros_like(hidden)
@@ -116,6 +120,7 @@ class _Recording:
             recorder.rehearse(lambda: backward(forward()))
             saved.clear()
             self.forward, output = recorder.record(forward)
+            self.notes = list(map(dict, notes))
             self.backward, self.grads = recorder.record(lambda: backward(output))
         self.output = output.detach()
         for tensor in (self.hidden, *self.targets):
@@ -161,7 +166,7 @@ class Graphs:
         self._stand_ins: dict[Hashable, list[Tensor]] = {}  # For the slots of each kind of block.
         self._passes: Counter[torch.Size] = Counter()
         self._recorder: Any = None
-        self._weights = self._peak = 0
+        self._peak = 0
         self._is_full = False  # Found once a pass.
         self._failed = False
         self.pooled_bytes = 0  # Reserved for the graphs alone, though not allocated.
@@ -169,10 +174,9 @@ class Graphs:
     def __reduce__(self) -> Any:
         return Graphs, (self._describe,)  # A copy records its own.
 
-    def count_pass(self, block: nn.Module, hidden: Tensor) -> None:
+    def count_pass(self, hidden: Tensor) -> None:
         self._passes[hidden.shape] += 1
         self._is_full = False
-        self._weights = self._weights or sum(p.numel() for p in block.parameters())
 
     def end_pass(self, shape: torch.Size, device: torch.device) -> None:
         """Note the peak now, since the caller may reset torch's counter between steps."""
@@ -187,8 +191,8 @@ class Graphs:
         if (
             self._failed
             or self._passes[hidden.shape] <= _EARLIER_PASSES
-            or hidden.shape[:-1].numel() * self._weights > _MOST_WORK[mode]
             or (recipe := self._describe(block, kwargs)) is None
+            or hidden.shape[:-1].numel() * recipe.weights > _MOST_WORK[mode]
         ):
             return None
         own = [holder[name] for holder, name in recipe.slots]
@@ -201,22 +205,27 @@ class Graphs:
             *((tensor.shape, tensor.dtype) for tensor in (hidden, *given)),
         )
         recording = self._recordings.get(key)
-        if recording is None and self._has_room(block, hidden):
+        if recording is None and self._has_room(recipe, own, hidden):
             with self._noting_cost(hidden.device):
                 recording = self._record(forward, block, hidden, recipe, mode)
                 self._recordings[key] = recording
         if recording is None:
             return None
         trained = [own[index] for index in recording.trained_at]
-        return _Replay.apply(recording, own + given, hidden, *trained)
+        output = _Replay.apply(recording, own + given, hidden, *trained)
+        for notes, recorded in zip(recipe.notes, recording.notes, strict=True):
+            notes.update({name: tensor.clone() for name, tensor in recorded.items()})
+        return output
 
-    def _has_room(self, block: nn.Module, hidden: Tensor) -> bool:
+    def _has_room(self, recipe: Recipe, own: list[Tensor], hidden: Tensor) -> bool:
         gauge = budget.gauge_for(hidden.device)
         if gauge is None or self._is_full or len(self._recordings) >= _MOST_RECORDINGS:
             return False
         # The rehearsal and the pool each hold a block's activations and its decoded weights.
-        features = sum(layer.out_features for layer in block.modules() if type(layer) is nn.Linear)
-        need = hidden.element_size() * (3 * features * hidden.shape[:-1].numel() + self._weights)
+        values = 3 * recipe.features * hidden.shape[:-1].numel() + recipe.weights
+        need = hidden.element_size() * values
+        if recipe.kind not in self._stand_ins:
+            need += sum(_bytes_of(tensor).nbytes for tensor in own)
         self._is_full = gauge.usable() - self.pooled_bytes - max(self._peak, gauge.peak()) < need
         return not self._is_full
 
@@ -245,4 +254,4 @@ class Graphs:
                 undo.callback(holder.__setitem__, name, holder[name])
                 holder[name] = stand_in
             given = torch_internals.instances(Tensor, keywords)
-            return _Recording(run, hidden, stand_ins + given, self._recorder)
+            return _Recording(run, hidden, stand_ins + given, recipe.notes, self._recorder)

@@ -1,12 +1,14 @@
 """CUDA graphs where there is a GPU. Elsewhere a stand-in with their rules: a replay repeats the
 recorded operators on the recorded tensors, and runs no Python of the model's."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardq.kernels.grouped import reference as grouped
 from shardq.training import budget, graphs
 
 
@@ -26,8 +28,22 @@ class Tape(TorchDispatchMode):
             args, kwargs, written = tree_map_only(torch.Tensor, lambda t: t.data, call)
             result = func(*args, **kwargs)
             for target, source in zip(tree_leaves(written), tree_leaves(result), strict=True):
-                if torch.is_tensor(target) and not func._schema.is_mutable:
+                if torch.is_tensor(target) and not is_mutable(func):
                     target.copy_(source)
+
+
+def is_mutable(func):
+    return hasattr(func, "_schema") and func._schema.is_mutable
+
+
+def as_one_kernel(function, *args):
+    """The experts' reference reads sizes on the host, where Triton's twin reads them on replay."""
+    tape = _get_current_dispatch_mode()
+    if not isinstance(tape, Tape):
+        return function(*args)
+    earlier, result = len(tape.calls), function(*args)
+    tape.calls[earlier:] = [(function, args, {}, result)]
+    return result
 
 
 class TapeRecorder:
@@ -49,6 +65,8 @@ def count_replays(monkeypatch, device):
         roomy = SimpleNamespace(usable=lambda: 1e12, allocated=int, peak=int, pooled=int)
         monkeypatch.setattr(budget, "gauge_for", lambda _: roomy)
         monkeypatch.setattr(graphs, "CudaRecorder", TapeRecorder)
+        for name in ("product", "narrow", "outer"):
+            monkeypatch.setattr(grouped, name, partial(as_one_kernel, getattr(grouped, name)))
     loads, load = [], graphs._Recording.load
     monkeypatch.setattr(graphs._Recording, "load", lambda *args: loads.append(load(*args)))
     return loads

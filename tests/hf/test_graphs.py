@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardq
+from shardq.hf.experts import expert_layers, watch_choices
 from shardq.hf.optimize import optimized_parts
 from shardq.training import budget
 from tests.checks import relative_error
@@ -39,6 +40,12 @@ def assert_same(ours, eager, inputs):
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
 
+EXPERTS = {"moe_intermediate_size": 32, "num_experts": 5, "num_experts_per_tok": 2}
+ON_EXPERTS = {
+    "target_modules": ["q_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+
 
 @pytest.mark.parametrize(
     ("kind", "adapter", "config", "settings"),
@@ -48,6 +55,8 @@ WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention"] * 2 + ["ful
         ("qwen3", {}, {}, {"activations": "keep", "compute": "int8"}),
         ("mistral", {"target_modules": ["k_proj"]}, {"sliding_window": 4}, {"compute": "int8"}),
         ("gemma3_text", {}, WINDOWS, {}),
+        ("qwen3_moe", ON_EXPERTS, EXPERTS, {}),
+        ("qwen3_moe", {"target_modules": ["v_proj"]}, EXPERTS, {"activations": "keep"}),
     ],
 )
 def test_replays_follow_the_data_and_the_training(device, replays, kind, adapter, config, settings):
@@ -86,6 +95,25 @@ def test_changes_to_the_model_are_noticed(device, replays):
             replays.clear()
             assert_same(*models, batch(device))
         assert len(replays) >= 4
+
+
+def test_a_replayed_mixture_tells_its_choices_and_notices_changes(device, replays):
+    models = warmed(device, "qwen3_moe", ON_EXPERTS, EXPERTS)
+    notes = [[watch_choices(layer.outermost) for layer in expert_layers(m)] for m in models]
+    for change in (
+        lambda mlp: None,
+        lambda mlp: mlp.experts.scale_layer(3.0),
+        lambda mlp: mlp.experts.base_layer.enable_adapters(False),
+        lambda mlp: setattr(mlp.gate, "top_k", 1),
+        lambda mlp: mlp.experts.register_forward_hook(lambda _, __, out: 2 * out),
+    ):
+        for model in models:
+            change(model.get_base_model().model.layers[1].mlp)
+        replays.clear()
+        assert_same(*models, batch(device, "packed"))
+        assert len(replays) >= 4
+        assert all(notes[0])
+        torch.testing.assert_close(*notes)
 
 
 def test_dropout_and_a_full_card_run_without_graphs(device, replays, monkeypatch):
