@@ -83,14 +83,16 @@ class Contender:
     @torch.no_grad()
     def decode(self, tokens: int = 32) -> float:
         """Milliseconds for one token, with the cache and without the adapter."""
-        ids, cache, times = torch.ones(1, 1, dtype=torch.long, device=default_device()), None, []
+        ids = torch.ones(1, 1, dtype=torch.long, device=default_device())
         self.model.eval().base_model.disable_adapter_layers()
-        for _ in range(tokens):
-            began = time.perf_counter()
-            output = self.model(input_ids=ids, past_key_values=cache, use_cache=True)
-            ids, cache = output.logits.argmax(-1), output.past_key_values
-            ids.item()
-            times.append(1e3 * (time.perf_counter() - began))
+        for _ in range(2):  # cuDNN's attention makes a plan for each length, the first time.
+            cache, times = None, []
+            for _ in range(tokens):
+                began = time.perf_counter()
+                output = self.model(input_ids=ids, past_key_values=cache, use_cache=True)
+                ids, cache = output.logits.argmax(-1), output.past_key_values
+                ids.item()
+                times.append(1e3 * (time.perf_counter() - began))
         self.model.base_model.enable_adapter_layers()
         return statistics.median(times)
 

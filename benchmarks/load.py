@@ -2,6 +2,7 @@
 
     python -m benchmarks.load                # Llama 3 8B's shapes; needs a GPU and 17 GB of disk
     python -m benchmarks.load --model tiny   # checks the script anywhere
+    python -m benchmarks.load --cases calibrated:1   # calibrating on 128 x 2048 random tokens
 
 Each case is a process of its own that reads the same random bf16 checkpoint, warm in the page
 cache. The clock starts once the imports are done and the device is up. Cases with more than one
@@ -22,7 +23,7 @@ from pathlib import Path
 import psutil
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
 from transformers.utils import logging
 
 import shardq
@@ -59,6 +60,10 @@ def write_checkpoint(folder: Path, shape: str) -> int:
 def load(loader: str, folder: Path, device: torch.device) -> torch.nn.Module:
     if loader == "shardq":
         return shardq.from_pretrained(folder, device=device)
+    if loader == "calibrated":
+        words = AutoConfig.from_pretrained(folder).vocab_size
+        batches = torch.randint(words, (128, 2048)).split(1)
+        return shardq.from_pretrained(folder, device=device, calibration=batches)
     config = shardq.NF4Config()
     if loader == "bitsandbytes":
         config = BitsAndBytesConfig(

@@ -64,7 +64,8 @@ def fp8(path, family, block=(16, 32), **options):
     for key in filter(_PROJECTION.fullmatch, decoded):
         tensors |= Fp8Quantize(quantizer).convert({key: tensors[key]})
         pair = {"weight": tensors[key], "weight_scale_inv": tensors[f"{key}_scale_inv"].float()}
-        decoded[key] = Fp8Dequantize(quantizer).convert(pair)["weight"].bfloat16()
+        values = Fp8Dequantize(quantizer).convert(pair)["weight"]
+        decoded[key] = (values[0] if isinstance(values, list) else values).bfloat16()
     return _write(path, tensors, decoded, config.to_dict())
 
 
