@@ -16,17 +16,34 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.contenders import Load
 from benchmarks.report import Report, default_device, parser
 from benchmarks.step import write_random_model
 from benchmarks.workers import Worker
 
+# Qwen3-30B-A3B's two stacks and Mixtral's last, with the tokens for the average expert.
+_STACKS = {
+    (128, 1536, 2048): (4, 32, 128, 256, 1024),
+    (128, 2048, 768): (32, 256, 1024),
+    (8, 4096, 14336): (256, 512, 1024),
+}
+_TILES = [
+    (64, 64, 64, 4, 3, 2),
+    (128, 128, 64, 4, 3, 2),
+    (128, 128, 64, 8, 3, 2),
+    (256, 128, 64, 8, 3, 2),
+]
+
 
 def compare_steps(args: Any, folder: Path, report: Report) -> None:
     load = Load(1, args.tokens, "recompute")
     workers = {
         "shardq": Worker("benchmarks.simulated:Command", args.shape, 1),
+        "shardq, 8-bit optimizer": Worker(
+            "benchmarks.simulated:Command", args.shape, 1, "--optimizer adamw-8bit"
+        ),
         "dense bf16 with PEFT": Worker("benchmarks.contenders:DenseExperts", folder),
     }
     if args.unsloth:
@@ -51,30 +68,34 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
             report.add("One token", {"library": name, "ms": ms})
 
 
-def compare_products(
-    report: Report, experts: int = 128, hidden: int = 2048, inner: int = 768
-) -> None:
-    """Qwen3-30B-A3B's stacks, forward and backward: decoding first, and each fused tile."""
+def compare_products(report: Report) -> None:
+    """Forward and backward with random routing: bf16, decoding first, and each fused tile."""
     from triton.testing import do_bench
 
     from shardq import to_nf4
 
     launches: Any = importlib.import_module("shardq.kernels.triton.grouped.product")
-    on_gpu: Any = {"device": default_device(), "dtype": torch.bfloat16}
-    tiles = [tile for _, tile in launches.TILES]
-    for shape in ((2 * inner, hidden), (hidden, inner)):
-        weight = to_nf4(torch.randn(experts, *shape, **on_gpu))
-        stack = weight.packed.view(experts, shape[0], -1)
-        for transposed, each in itertools.product((False, True), (4, 32, 128, 256, 512)):
+    device = default_device()
+    random = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    clock = partial(do_bench, warmup=2, rep=10)
+    for (experts, *shape), counts in _STACKS.items():
+        dense = random(experts, *shape)
+        weight = to_nf4(dense)
+        packed = weight.packed.view(experts, shape[0], -1), weight.row_format
+        for transposed, each in itertools.product((False, True), counts):
             outputs, inputs = shape[::-1] if transposed else shape
-            input, out = (torch.randn(each * experts, n, **on_gpu) for n in (inputs, outputs))
-            ends = each * torch.arange(1, experts + 1, dtype=torch.int32, device=input.device)
-            call = (input, stack, weight.row_format, transposed, ends, None, None, out)
-            row = {"stack": str(shape), "backward": transposed, "tokens an expert": each}
-            row["decoded ms"] = do_bench(partial(launches.decoded, *call))
-            for tile in tiles:
-                with mock.patch.object(launches, "TILES", ((each, tile),)):
-                    row[f"fused {tuple(tile)} ms"] = do_bench(partial(launches.fused, *call))
+            input, out = (random(each * experts, width) for width in (inputs, outputs))
+            choices = torch.randint(experts, (len(input),), device=device)
+            ends = choices.bincount(minlength=experts).cumsum(0).int()
+            call = (input, None, *packed, transposed, ends, None, None, out)
+            row = {"stack": str((experts, *shape)), "backward": transposed, "tokens each": each}
+            right = dense if transposed else dense.mT
+            row["bf16 ms"] = clock(partial(F.grouped_mm, input, right, offs=ends))
+            row["shardq ms"] = clock(partial(launches.product, *call))
+            row["decoded"] = clock(partial(launches.decoded, *call))
+            for tile in map(launches.Tile._make, _TILES):
+                with mock.patch.object(launches, "tile_for", lambda *_, tile=tile: tile):
+                    row[f"fused {tuple(tile)}"] = clock(partial(launches.fused, *call))
             report.add("Products", row)
 
 

@@ -10,6 +10,7 @@ packing; those of one length do not.
 
 from __future__ import annotations
 
+import importlib
 import statistics
 import tempfile
 import time
@@ -73,7 +74,18 @@ class Clock:
         }
 
 
-class Command:
+class Setup:
+    libraries: tuple[str, ...]
+
+    def start(self) -> None:
+        """All set-ups import at once, before any is timed."""
+        for name in self.libraries:
+            importlib.import_module(name)
+
+
+class Command(Setup):
+    libraries = ("shardq.finetune.model", "shardq.finetune.step")
+
     def __init__(self, folder: Path, flags: str) -> None:
         self._flags = f"--model {folder} --dpo-beta {_BETA} --dtype bf16 {flags}"
 
@@ -107,7 +119,9 @@ class Command:
         return clock.facts(losses)
 
 
-class Trl:
+class Trl(Setup):
+    libraries = ("bitsandbytes", "trl.trainer.dpo_trainer")
+
     def __init__(self, folder: Path, checkpointing: bool) -> None:
         self._folder, self._checkpointing = folder, checkpointing
 
@@ -173,15 +187,21 @@ def _word_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="<pad>")
 
 
-def compare(args: Any, folder: Path, mixed: bool, report: Report) -> None:
+def start(args: Any, folder: Path) -> dict[str, Worker]:
+    return {
+        name: Worker(f"benchmarks.preferences:{maker}", folder, argument).ask("start")
+        for name, (maker, argument) in SETUPS.items()
+        if name in args.setups
+    }
+
+
+def compare(args: Any, workers: dict[str, Worker], mixed: bool, report: Report) -> None:
     pairs = draw_pairs(args.pairs, args.length, mixed)
     table, theirs = "Mixed lengths" if mixed else "One length", []
-    for name in [name for name in SETUPS if name in args.setups]:
-        maker, argument = SETUPS[name]
-        worker = Worker(f"benchmarks.preferences:{maker}", folder, argument)
+    for name, worker in workers.items():
         with report.attempt(f"{table}: {name}"):
             facts = worker.ask("measure", pairs, args.length, args.steps).answer(args.timeout)
-            if maker == "Trl":
+            if SETUPS[name][0] == "Trl":
                 theirs.append(facts)
             elif theirs:
                 least = {key: min(row[key] or 0 for row in theirs) for key in ("ms", "GiB")}
@@ -203,9 +223,12 @@ def main() -> None:
     args = cli.parse_args()
     report = Report("preferences", args.out)
     with tempfile.TemporaryDirectory() as folder:
+        workers = {lengths: start(args, Path(folder)) for lengths in args.lengths}
         write_random_model(args.shape, Path(folder))
-        for lengths in args.lengths:
-            compare(args, Path(folder), lengths == "mixed", report)
+        for worker in (worker for some in workers.values() for worker in some.values()):
+            worker.answer(args.timeout)
+        for lengths, some in workers.items():
+            compare(args, some, lengths == "mixed", report)
     report.finish()
 
 

@@ -25,7 +25,7 @@ def product_of(kernels, count):
     weight, ends = to_nf4(torch.eye(32).repeat(2, 1)), torch.tensor([1, count])
     input, out = torch.arange(count * 32.0).view(count, 32), torch.empty(count, 32)
     stack = weight.packed.view(2, 32, -1)
-    kernels.product(input, stack, weight.row_format, False, ends, None, None, out)
+    kernels.product(input, None, stack, weight.row_format, False, ends, None, None, out)
     return input, out
 
 

@@ -117,6 +117,7 @@ def completed(model: Any, config: LoraConfig) -> LoraConfig:
     else:
         found = [name for name in modules if name and peft_internals.is_target(config, name)]
         fit = [_layer_in(name, modules[name]) or name for name in found]
+        _warn_of_missed_experts(model, config)
     if fit != found:
         config.target_modules = _spell_layers(model, fit)
     return config
@@ -142,6 +143,25 @@ def _warn_of_strays(model: Any, names: Iterable[str]) -> None:
     for name in sorted(names):
         if not any(_ends_with(other, name) for other in known):
             warnings.warn(f"target_modules: {_no_such('layer', name, known)}", stacklevel=2)
+
+
+def _warn_of_missed_experts(model: Any, config: LoraConfig) -> None:
+    """In some families PEFT takes "up_proj" to mean the experts too, and in others it does not."""
+    if isinstance(config.target_modules, str) or peft_internals.targeted_parameters(config, model):
+        return
+    parameters = dict(model.named_parameters())
+    missed = [
+        name
+        for key, name in _spellings(model)
+        if name in parameters and parameters[name].dim() == 3
+        if any(_ends_with(key, target) for target in config.target_modules or ())
+    ]
+    if missed and config.target_parameters is None:
+        warnings.warn(
+            "The experts stay frozen: in this model, PEFT does not reach them by target_modules. "
+            f"Add target_parameters={_spell_parameters(model, missed)}, or [] to leave them.",
+            stacklevel=2,
+        )
 
 
 def _choose(model: Any, names: Sequence[str], aside: list[str]) -> tuple[list[str], list[str]]:

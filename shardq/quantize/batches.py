@@ -61,6 +61,8 @@ def read_batches(calibration: Calibration, model: nn.Module) -> list[Batch]:
                 )
             if ids is not None and ids.dim() == 1:
                 inputs = map_instances(Tensor, _as_batch, inputs)
+            if ids is not None:
+                _check_lengths(inputs, number)
             batches.append(Batch((), inputs | settings))
         else:
             raise TypeError(f"Calibration batch {number} is {batch!r:.60}; pass {_EXPECTED}.")
@@ -77,6 +79,17 @@ def _as_batch(tensor: Tensor) -> Tensor:
 def _has_cache(model: nn.Module) -> bool:
     generates = getattr(model, "can_generate", lambda: False)()
     return generates or "use_cache" in inspect.signature(model.forward).parameters
+
+
+def _check_lengths(inputs: dict[str, Any], number: int) -> None:
+    """transformers indexes these by token, and on a GPU a short one would end the process."""
+    tokens = inputs["input_ids"].shape[-1]
+    for name in ("attention_mask", "position_ids"):
+        if isinstance(value := inputs.get(name), Tensor) and value.shape[-1] < tokens:
+            raise ValueError(
+                f"{name} of calibration batch {number} covers {value.shape[-1]} tokens, but its "
+                f"input_ids have {tokens}. Give them the same length."
+            )
 
 
 def _check_ids(ids: Tensor, number: int, model: nn.Module) -> None:

@@ -84,7 +84,7 @@ class Budget:
         self._measured: defaultdict[Hashable, list[_Pass]] = defaultdict(list)
         self._measuring: _Pass | None = None
         self._gauge: Any = None
-        self._open = self._is_later = False
+        self._open = self._is_later = self._has_spent = False
 
     def begin(self, hidden: Tensor, kind: Hashable, pooled_bytes: int) -> int:
         """The number of blocks that keep their activations in this forward. A collective."""
@@ -106,7 +106,11 @@ class Budget:
             held = max(int((room - kept * block) / max(self._gathers.unit_bytes, 1)), 0)
         kept, held = self._gathers.agree([kept, held], hidden.device)
         self._gathers.hold(held)
+        self._has_spent |= bool(kept or held)
         if not (known or self._is_later):
+            if self._has_spent:  # Those passes' cached pieces would fragment this larger one.
+                self._has_spent = False
+                torch.cuda.empty_cache()
             self._measuring = _Pass(kind, tokens, length, gauge.allocated(), gauge.peak())
         return kept
 

@@ -82,6 +82,17 @@ class CudaRecorder:
         return graph.replay, results
 
 
+@contextmanager
+def _uncached_casts() -> Iterator[None]:
+    """Autocast would reuse the rehearsal's cast of a trained weight, and the graph have none."""
+    was_cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_cached)
+
+
 class _Recording:
     """A block's forward and backward on stand-ins for its tensors, which come in one list."""
 
@@ -116,7 +127,7 @@ class _Recording:
             grad, *others = torch.autograd.grad(output, [self.hidden, *self.trained], self.grad)
             return grad, torch_internals.flatten(others) if others else None
 
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), _uncached_casts():
             recorder.rehearse(lambda: backward(forward()))
             saved.clear()
             self.forward, output = recorder.record(forward)

@@ -53,6 +53,11 @@ def test_hsdp(world, shared_path):
 
 
 def test_a_bad_batch_fails_on_every_rank(world, shared_path):
-    given = [{"input_ids": batches()[0], "position_ids": torch.zeros(1, 7, dtype=torch.long)}]
-    with pytest.raises((RuntimeError, IndexError), match="size"):
-        from_pretrained(save(shared_path, world, "llama"), calibration=given)
+    folder, short = save(shared_path, world, "llama"), torch.zeros(1, 7, dtype=torch.long)
+    for name, message in (
+        ("position_ids", "position_ids of calibration batch 0 covers 7 tokens"),
+        ("attention_mask", "attention_mask of calibration batch 0 covers 7 tokens"),
+        ("inputs_embeds", "exactly one of input_ids or inputs_embeds"),  # The model's own error.
+    ):
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            from_pretrained(folder, calibration=[{"input_ids": batches()[0], name: short}])

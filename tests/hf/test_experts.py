@@ -1,17 +1,19 @@
 """Grouped experts and their adapters, against stock transformers and PEFT in float32."""
 
 import copy
+import re
 from functools import cache
 
 import pytest
 import torch
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
 from shardq.hf.experts import expert_layers
+from shardq.hf.targets import completed
 from tests.hf import mixtures, tiny
 
 
@@ -175,3 +177,20 @@ def test_the_inner_wrapper_is_gate_and_up_as_servers_expect(saved, tmp_path, fam
         "lora_A.weight": (3 * count, inner),
         "lora_B.weight": (64, 3 * count),
     }
+
+
+@pytest.mark.filterwarnings("error:The experts stay frozen")
+def test_names_that_peft_does_not_take_for_experts_are_warned_of():
+    def complete(family, **fields):
+        config = AutoConfig.for_model(family, **mixtures.FAMILIES[family])
+        names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        return completed(model, LoraConfig(target_modules=names, **fields))
+
+    stacks = ["experts.down_proj", "experts.gate_up_proj"]
+    with pytest.warns(UserWarning, match=re.escape(f"target_parameters={stacks}")):
+        complete("gpt_oss")
+    assert complete("gpt_oss", target_parameters=stacks).target_parameters == stacks
+    assert not complete("gpt_oss", target_parameters=[]).target_parameters
+    complete("qwen3_moe")

@@ -116,6 +116,17 @@ def test_a_replayed_mixture_tells_its_choices_and_notices_changes(device, replay
         torch.testing.assert_close(*notes)
 
 
+@pytest.mark.parametrize("activations", ["keep", "recompute"])
+def test_a_float32_router_trains_under_autocast(device, replays, activations):
+    models = warmed(device, "qwen3_moe", ON_EXPERTS, EXPERTS, activations=activations)
+    for model in models:
+        for layer in model.get_base_model().model.layers:
+            layer.mlp.gate.float().requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_same(*models, batch(device))
+    assert len(replays) == 3 * 2
+
+
 def test_dropout_and_a_full_card_run_without_graphs(device, replays, monkeypatch):
     assert_same(*warmed(device, adapter={"lora_dropout": 0.1}), batch(device))
     models = warmed(device)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 import shardq
 from shardq.hf import stream
@@ -70,7 +70,7 @@ def test_fp8_gives_the_bytes_of_its_decoded_weights(kind, files, device):
 
 def test_transformers_reads_the_same_files(files):
     for kind, options in (
-        ("block", {}),
+        ("block", {"quantization_config": FineGrainedFP8Config(dequantize=True)}),
         ("mxfp4", {"quantization_config": Mxfp4Config(dequantize=True)}),
     ):
         folder, decoded = files(kind)

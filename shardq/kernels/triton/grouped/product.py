@@ -46,9 +46,9 @@ def tile_for(card: Card, tokens: float, transposed: bool) -> Tile:
         return _FEW
     if tokens <= 48:
         return Tile(64, 64, 64, 4, 3, 2)
-    if tokens <= 160 or not card.warp_groups:  # Other cards have less shared memory.
-        return Tile(128, 128, 64, 4 if transposed else 8, 3, 2)
-    return Tile(256, 128, 64, 8, 3 if transposed else 4, 2)
+    if tokens <= 160 or not (transposed and card.warp_groups):  # Others have less shared memory.
+        return Tile(128, 128, 64, 8, 3, 2)
+    return Tile(256, 128, 64, 8, 3, 2)
 
 
 @functools.cache
