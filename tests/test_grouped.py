@@ -228,7 +228,7 @@ def compile_all(capability, everything):
         stack = torch.zeros(8, rows, fmt.row_bytes, dtype=torch.uint8)
         for transposed in (False, True):
             inputs, outputs = (rows, fmt.columns) if transposed else (fmt.columns, rows)
-            ways = [(launches.fused, 8), (launches.fused, 256), (launches.fused, 2048)] * everything
+            ways = [(launches.fused, 8), (launches.fused, 256)] * everything
             for way, count in (*ways, (launches.fused, 1024), (launches.decoded, 1024)):
                 added = (zeros(count, 16), zeros(8, 16, outputs)), zeros(8, outputs)
                 out = zeros(count, outputs)

@@ -21,7 +21,7 @@ from shardq.kernels.triton.grouped.fused import Call, fused_kernel
 from shardq.kernels.triton.grouped.matmul import decode_kernel, finish_kernel
 from shardq.kernels.triton.grouped.slots import gathered, most_slots
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
-from shardq.kernels.triton.tiles import Card, card_of
+from shardq.kernels.triton.tiles import card_of
 
 
 class Tile(NamedTuple):
@@ -34,21 +34,19 @@ class Tile(NamedTuple):
 
 
 _FEW = Tile(16, 64, 128, 4, 3, 0)
-# Up to this many tokens for the average expert, the fused kernel decodes most weights only once.
+# The fused kernel decodes again for each tile of tokens, which stops paying at about this many.
 MOST_FUSED_TOKENS = 512
 _SLICE_STEP = 128
 _DECODED_SIDE = 64
 
 
-def tile_for(card: Card, tokens: float, transposed: bool) -> Tile:
-    """For that many tokens to the average expert. Tuned on an H100."""
+def tile_for(tokens: float, transposed: bool) -> Tile:
+    """For that many tokens to the average expert. From `benchmarks.experts` on an H100."""
     if tokens <= 8:
         return _FEW
     if tokens <= 48:
         return Tile(64, 64, 64, 4, 3, 2)
-    if tokens <= 160 or not (transposed and card.warp_groups):  # Others have less shared memory.
-        return Tile(128, 128, 64, 8, 3, 2)
-    return Tile(256, 128, 64, 8, 3, 2)
+    return Tile(128, 128, 64, 4 if transposed else 8, 3, 2)
 
 
 @functools.cache
@@ -123,7 +121,7 @@ def fused(
 ) -> None:
     """`product`, with no decoded weight in memory."""
     count, experts, gather = len(out), len(stack), sources is not None
-    tile = tile_for(card_of(out.device), count / experts, transposed)
+    tile = tile_for(count / experts, transposed)
     added, rank, has_bias = _added(thin, bias, out)
     kernel, table = _fused_plan(
         fmt, stack.shape, transposed, tile, gather, 0, rank, has_bias, out.device, out.dtype
