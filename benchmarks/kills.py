@@ -82,11 +82,7 @@ class Trial:
 
 
 def exported_files(out: Path) -> set[Path]:
-    # With no checkpoint a run starts again, and drops the best adapter of the attempt before.
-    kept = any(map(is_complete, out.glob("checkpoints/*")))
-    return {
-        file for name in EXPORTS if kept or name != "best" for file in (out / name).glob("[!.]*")
-    }
+    return {file for name in EXPORTS for file in (out / name).glob("[!.]*")}
 
 
 def is_whole(file: Path) -> bool:

@@ -69,7 +69,7 @@ class RunFolder:
             if stored and self._checkpoints():
                 self.record = replace(record, id=stored.id, best=stored.best)
             else:
-                self._start_afresh(stored)
+                self._start_afresh(stored, _may_resume(options))
             token.touch()
 
         with ExitStack() as held:
@@ -94,11 +94,15 @@ class RunFolder:
                 else:
                     staged.unlink()
 
-    def _start_afresh(self, stored: Record | None) -> None:
-        if stored and stored.settings == self.record.settings:
-            self.record = replace(self.record, id=stored.id)  # Killed before its first checkpoint.
+    def _start_afresh(self, stored: Record | None, resumes: bool) -> None:
+        if stored and stored.settings == self.record.settings:  # Killed before any checkpoint.
+            keeps_best = resumes and stored.model_config == self.record.model_config
+            self.record = replace(
+                self.record, id=stored.id, best=stored.best if keeps_best else None
+            )
         write_whole(self._record_file, self.record.text())
-        shutil.rmtree(self.path / BEST, ignore_errors=True)
+        if self.record.best is None:
+            shutil.rmtree(self.path / BEST, ignore_errors=True)
         if stored and stored.settings.get("calibrate") and not self.record.settings["calibrate"]:
             shutil.rmtree(self.path / BASE, ignore_errors=True)
 

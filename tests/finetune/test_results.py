@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 from shardq.finetune import inputs, main
 from shardq.finetune.step import Stepper
-from tests.finetune.runs import STEPS, interfere
+from tests.finetune.runs import STEPS, interfere, snapshot
 from tests.finetune.tiny import metrics
 
 WEIGHTS = "adapter_model.safetensors"
@@ -41,6 +41,22 @@ def test_the_best_adapter_outlasts_worse_ones_and_a_resume(flags, tmp_path, monk
     assert json.loads((tmp_path / "run.json").read_text())["best"] == {"step": 2, "eval_loss": 1.0}
     assert "- Step: 2\n" in (tmp_path / "best/README.md").read_text()
     assert (tmp_path / "best/tokenizer.json").exists()
+
+
+def test_the_best_adapter_outlasts_a_restart_with_no_checkpoint(flags, tmp_path, monkeypatch):
+    losses = iter([3.0, 2.0, float("nan"), 3.0, float("nan"), 3.0, float("nan")])
+    monkeypatch.setattr(Stepper, "evaluate", lambda *_: {"loss": next(losses)})
+    flags = [*flags, "--out", str(tmp_path), "--eval-every", "1", "--resume"]
+    assert main(flags) == 1
+    best = snapshot(tmp_path / "best")
+    assert "- Step: 1\n" in (tmp_path / "best/README.md").read_text()
+    assert not (tmp_path / "checkpoints").exists()
+
+    assert main(flags) == 1
+    assert snapshot(tmp_path / "best") == best
+
+    assert main([*flags, "--steps", "9"]) == 1  # Another schedule never comes by that adapter.
+    assert "- Step: 0\n" in (tmp_path / "best/README.md").read_text()
 
 
 def test_the_card_records_the_run_and_keeps_the_users_words(flags, reference, llama, tmp_path):
