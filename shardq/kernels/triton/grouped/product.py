@@ -101,8 +101,8 @@ def _fused_plan(
     dtype: torch.dtype,
 ) -> tuple[Kernel, Tensor]:
     layout = tuple(layout_constants(fmt).values())
-    weights, added = (shape[0], shape[1], transposed), (gather, repeat, rank, bias)
-    call = Call(*weights, *added, tile.outputs, tile.depth, card_of(device).tensor_memory)
+    tiling = tile.outputs, tile.depth, card_of(device).tensor_memory
+    call = Call(shape[0], shape[1], transposed, gather, repeat, rank, bias, *tiling)
     constants = {"LAYOUT": layout, "CALL": call, "TOKENS": tile.tokens, "TAILS": tile.tails}
     kernel = Kernel(fused_kernel, device, constants, num_warps=tile.warps, num_stages=tile.stages)
     return kernel, device_tables(device, fmt.table).byte_planes[dtype]
