@@ -171,7 +171,7 @@ def test_answers_inside_a_prompt_are_not_learned():
         ("a.jsonl", JSONL + '{"text": %s}' % ("[" * 5000 + "]" * 5000), "line 3: .* nested"),
         ("a.jsonl", JSONL + '{"text": %s}' % ("9" * 5000), "line 3: .*digits"),
         ("a.json", json.dumps(RECORDS, indent=1, ensure_ascii=False).encode("cp1252"), "as UTF-8"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "damaged or cut short"),
         ("a.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "if 'text' holds its text"),
         ("a.jsonl", '{"messages": [{"role": "gpt", "value": "a", "loss": "off"}]}', "use 0 or 1"),
         ("a.jsonl", '{"prompt": "a", "completion": "b", "history": [["c"]]}', "pairs"),
