@@ -26,6 +26,7 @@ from shardq.kernels.triton.tiles import Tile, card_of  # noqa: E402
 
 # The interpreter does not round to bfloat16 as hardware does.
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+SLOW_IN_THE_INTERPRETER = () if torch.cuda.is_available() else pytest.mark.slow
 FORMATS = [
     RowFormat(1024),
     RowFormat(576, search=False),
@@ -94,7 +95,12 @@ TILES = [
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("fmt", "tile"),
-    [(fmt, tile) for fmt in FORMATS for tile in TILES if fmt.block_size > 16 or not tile.narrow],
+    [
+        pytest.param(fmt, tile, marks=SLOW_IN_THE_INTERPRETER if fmt.block_size > 64 else ())
+        for fmt in FORMATS
+        for tile in TILES
+        if fmt.block_size > 16 or not tile.narrow
+    ],
     ids=lambda value: "-".join(map(str, value if type(value) is Tile else astuple(value))),
 )
 def test_fused_matmul_matches_float64(fmt, tile, dtype, device):

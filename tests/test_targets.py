@@ -82,7 +82,8 @@ def run_apart(call):
 
 
 @pytest.mark.parametrize(
-    "capability", [c if c < 100 else pytest.param(c, marks=pytest.mark.slow) for c in SHARED_BYTES]
+    "capability",
+    [pytest.param(c, marks=() if c in (75, 90) else pytest.mark.slow) for c in SHARED_BYTES],
 )
 def test_kernels_compile(capability):
     run_apart(f"compile_all({capability})")

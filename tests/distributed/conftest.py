@@ -17,6 +17,8 @@ from shardq import _world
 
 RANK = int(os.environ.get("RANK", "0"))
 WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
+# About when weights are gathered, and not how they are cut, so two ranks are enough.
+SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
 
 
 @dataclass
@@ -53,10 +55,11 @@ def shared_path(world):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # Two and three ranks cover even and uneven shards. What a fourth adds is the 2 x 2 mesh.
-    if int(os.environ.get("WORLD_SIZE", "1")) > 3:
-        for item in items:
-            if item.path.name in WHOLE_MODEL_FILES and "hsdp" not in item.name:
-                item.add_marker(pytest.mark.slow)
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    for item in items:
+        is_whole_model = item.path.name in WHOLE_MODEL_FILES and "hsdp" not in item.name
+        if (ranks > 3 and is_whole_model) or (ranks > 2 and item.name.startswith(SCHEDULING_TESTS)):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionstart(session):
