@@ -63,6 +63,9 @@ def arrange(
     first, last = ([[module] for module in fsdp.untied(model, some)] for some in (copies, ends))
     units = (*first, *middle, *last)
     fsdp.shard(model, units, options, whole=whole, entrances=[base.base_model])
+    for block in blocks:
+        if type(block).__name__.endswith("RwkvBlock"):
+            block.register_forward_pre_hook(_copy_state, with_kwargs=True)
     # PEFT's generate goes around the root's forward, and so around its all-gather.
     if base is not model and hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
@@ -104,3 +107,10 @@ def cast_trained_base_layers(base: Any, trained: set[nn.Parameter], dtype: torch
 def _inputs_to(device: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """`generate` sends its inputs to the weights, which are on the host when offloaded."""
     return args, {k: v.to(device) if torch.is_tensor(v) else v for k, v in kwargs.items()}
+
+
+def _copy_state(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """RWKV writes into its cached state, but FSDP2 makes inputs with a gradient read-only."""
+    if kwargs.get("state") is None:
+        return None
+    return args, {**kwargs, "state": [s.clone() if s.requires_grad else s for s in kwargs["state"]]}
