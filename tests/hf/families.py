@@ -35,7 +35,7 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 64,
 }
 _GEMMA4_EYES = {**_ENCODER, "num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 16}
-_GEMMA4_EYES |= {"patch_size": 4, "pooling_kernel_size": 1, "position_embedding_size": 4}
+_GEMMA4_EYES |= {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 4}
 _QWEN_EYES = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 4}
 _QWEN_EYES |= {"out_hidden_size": 64, "patch_size": 2, "temporal_patch_size": 1}
 _QWEN3_EYES = {**_QWEN_EYES, "num_position_embeddings": 16}
@@ -71,8 +71,8 @@ def _gemma3_images():
 
 
 def _gemma4_images():
-    places = torch.tensor([[[0, 0], [1, 0], [0, 1], [1, 1]]] * 2)
-    batch = _images(4, pixel_values=_pixels(2, 4, 48), image_position_ids=places)
+    places = torch.tensor([[[x, y] for y in range(4) for x in range(4)]] * 2)
+    batch = _images(4, pixel_values=_pixels(2, 16, 48), image_position_ids=places)
     return {**batch, "mm_token_type_ids": (batch["input_ids"] == IMAGE).long()}
 
 
