@@ -54,6 +54,10 @@ def test_family(name, world, shared_path):
     batch = families.batch_of(name, device)
     if name == "rwkv":  # In eval mode the stock model halves its weights, but not its adapter's.
         decoded.config.rescale_every = 0
+        torch.testing.assert_close(
+            *(m.eval()(**batch, use_cache=True).loss for m in (model, expected))
+        )
+        batch["use_cache"] = False  # Even the stock model has no backward through its cache.
     loss, wanted = (m.eval()(**batch).loss for m in (model, expected))
     torch.testing.assert_close(loss, wanted)
     loss.backward()
