@@ -8,12 +8,25 @@ cd "$ROOT"
 
 # Dozens of processes import torch and transformers, which is slow without cached bytecode.
 unset PYTHONDONTWRITEBYTECODE
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
-"$PYTHON" -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile \
-    --ignore tests/distributed "$@"
-for ranks in ${WORLD_SIZES:-1 2 3 4}; do
-    echo "Distributed tests, world size $ranks"
-    # Native output is not captured: a rank that aborts would take its message with it.
-    "$PYTHON" -m torch.distributed.run --standalone --nproc-per-node "$ranks" \
-        -m pytest -q -p no:cacheprovider --capture=sys tests/distributed "$@"
-done
+export PYTHON OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+
+# The part is "unit" or a number of ranks, and leads each line of its output.
+run_part() {
+    local part=$1
+    shift
+    if [ "$part" = unit ]; then
+        "$PYTHON" -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile \
+            --ignore tests/distributed "$@"
+    else
+        # Native output is not captured: a rank that aborts would take its message with it.
+        "$PYTHON" -m torch.distributed.run --standalone --nproc-per-node "$part" \
+            -m pytest -q -p no:cacheprovider --capture=sys tests/distributed "$@"
+    fi 2>&1 | while IFS= read -r line; do printf '[%s] %s\n' "$part" "$line"; done
+    return "${PIPESTATUS[0]}"
+}
+export -f run_part
+
+# Parts run side by side where each can have several cores. The longest start first.
+lanes=$(($(getconf _NPROCESSORS_ONLN) / 8 + 1))
+printf '%s\n' unit ${WORLD_SIZES:-2 3 1 4} |
+    xargs -P "$lanes" -I @PART@ bash -c 'run_part "$@"' run_part @PART@ "$@"

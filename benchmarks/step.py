@@ -27,6 +27,7 @@ LOADS = {
     "8192 recomputed": Load(4, 2048, "recompute"),
     "2048 recomputed": Load(1, 2048, "recompute"),
     "2048 kept": Load(1, 2048, "keep"),
+    "2048 auto": Load(1, 2048, "auto"),
     "8192 offloaded": Load(4, 2048, "offload"),
     "8192 recomputed, INT8": Load(4, 2048, "recompute", "int8"),
     "8192 auto": Load(4, 2048, "auto"),
@@ -40,6 +41,8 @@ RIVALS = {
     "Unsloth, no checkpointing": ("Unsloth", [False], ("2048 kept",)),
     "Liger with bitsandbytes": ("Liger", [], (*_RECOMPUTED, "2048 kept")),
 }
+# Unsloth has no "auto", and is fastest on a small batch when it keeps activations.
+_RIVAL_LOAD = {"2048 auto": "2048 kept"}
 # What a 24 GB card has left beside CUDA's own context.
 _CARD_GIB = 23.0
 
@@ -118,7 +121,7 @@ def compare_steps(args: Any, workers: dict[str, Worker], report: Report) -> None
                 key: facts.get(key) for key in ("ms", "spread ms", "GiB", "reserved GiB", "loss")
             }
             row["tokens/s"] = 1e3 * load.sequences * load.length / facts["ms"]
-            baseline = unsloth.get(name if name in unsloth else "8192 recomputed")
+            baseline = unsloth.get(_RIVAL_LOAD.get(name, name), unsloth.get("8192 recomputed"))
             speed = None if library in RIVALS else ratio(baseline, facts["ms"])
             report.add("Steps", row | {"speed / Unsloth": speed})
 
@@ -129,7 +132,7 @@ def compare_steps(args: Any, workers: dict[str, Worker], report: Report) -> None
     for name in args.loads:
         load = _load(name, args)
         for library in workers:
-            for samples in (1,) if name in ("8192 offloaded", "8192 auto") else (1, 4):
+            for samples in (1,) if name.endswith(("offloaded", "auto")) else (1, 4):
                 time_one(library, name, replace(load, samples=samples))
         if args.profile:
             kernels = workers["optimize_"].ask("profile", load).answer(args.timeout)

@@ -1,5 +1,6 @@
 """Assertions shared by the tests."""
 
+import pytest
 import torch
 
 from shardq import NF4Tensor
@@ -33,3 +34,8 @@ def dense_elements(tensors):
     """The size of the largest floating-point tensor that is not packed."""
     dense = [t for t in tensors if t.is_floating_point() and not isinstance(t, NF4Tensor)]
     return max((t.numel() for t in dense), default=0)
+
+
+def slow_on_cpu(*values):
+    """A case for `parametrize` that a machine with no GPU runs only with --slow."""
+    return pytest.param(*values, marks=pytest.mark.slow_on_cpu)

@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
             item.add_marker(pytest.mark.skip(reason="HF_HUB_OFFLINE is set"))
+        if item.get_closest_marker("slow_on_cpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="pass --slow to run it"))
 

@@ -28,6 +28,7 @@ def step(model, x):
     return (output, x.grad, *(p.grad for p in model.parameters() if p.requires_grad)), saved
 
 
+@pytest.mark.slow_on_cpu
 def test_one_graph_serves_every_token_count_and_saves_no_dense_weight(device):
     model, backend = mlp(device), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from shardq import to_nf4
 from shardq.kernels import grouped
@@ -16,7 +18,7 @@ from shardq.kernels.grouped import reference
 from shardq.nn import experts as nn_experts
 from shardq.nn.experts import Experts, Stack, mix
 from tests import tables
-from tests.checks import dense_elements, relative_error, saved_for_backward
+from tests.checks import dense_elements, relative_error, saved_for_backward, slow_on_cpu
 from tests.test_step_targets import SHARED_KIB
 
 fast = pytest.importorskip("shardq.kernels.triton.grouped")
@@ -24,6 +26,12 @@ launches = sys.modules[fast.product.__module__]
 
 # The interpreter has no bfloat16 arithmetic.
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+needs_variable_loops = pytest.mark.skipif(
+    not torch.cuda.is_available()
+    and Version(version("triton")) < Version("3.7")
+    and Version(version("numpy")) >= Version("2.4"),
+    reason="with this NumPy, Triton 3.6's interpreter cannot read a loop's bounds from a tensor",
+)
 
 
 def ends_of(counts, device):
@@ -119,7 +127,7 @@ def stack_of(kind, shape, device):
         ("fused", "nf4", (5, 32, 128), [0, 18, 0, 3, 0], 0, False),
         ("fused", "odd", (3, 37, 150), [70, 0, 1], 5, True),
         ("fused", "mxfp4", (2, 40, 96), [0, 130], 20, False),
-        ("fused", "nf4", (2, 136, 200), [290, 350], 16, True),
+        slow_on_cpu("fused", "nf4", (2, 136, 200), [290, 350], 16, True),
         ("decoded", "nf4", (3, 136, 144), [66, 0, 2], 3, True),
         pytest.param("decoded", "nvfp4", (2, 64, 48), [0, 5], 0, False, marks=pytest.mark.slow),
         pytest.param("fused", "int4", (1, 16, 256), [1], 16, False, marks=pytest.mark.slow),
@@ -150,6 +158,7 @@ def test_product(device, dtype, monkeypatch, transposed, way, kind, shape, count
     assert (actual[-1] == 7).all()
 
 
+@needs_variable_loops
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rank", "counts"), [(3, [0, 70, 1]), (70, [2, 0]), (16, [0, 0])])
 @pytest.mark.parametrize("gather", [False, True])
@@ -163,8 +172,9 @@ def test_thin_products(device, dtype, rank, counts, gather):
         torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
 
 
+@needs_variable_loops
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "pairs"), [(1, None), (5, None), (5, 7)])
+@pytest.mark.parametrize(("tokens", "pairs"), [(1, None), slow_on_cpu(5, None), (5, 7)])
 def test_a_layer_through_triton(device, dtype, monkeypatch, tokens, pairs):
     def cast(stack):
         leaves = (t.detach().to(dtype).requires_grad_() for t in stack[2:])

@@ -14,7 +14,7 @@ from shardq import to_nf4
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
 from shardq.tensor import linear
-from tests.checks import relative_error
+from tests.checks import relative_error, slow_on_cpu
 
 triton = pytest.importorskip("triton")
 
@@ -26,7 +26,6 @@ from shardq.kernels.triton.tiles import Tile, card_of  # noqa: E402
 
 # The interpreter does not round to bfloat16 as hardware does.
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-SLOW_IN_THE_INTERPRETER = () if torch.cuda.is_available() else pytest.mark.slow
 FORMATS = [
     RowFormat(1024),
     RowFormat(576, search=False),
@@ -53,7 +52,9 @@ def awkward(rows, columns, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-@pytest.mark.parametrize("fmt", FORMATS, ids=name)
+@pytest.mark.parametrize(
+    "fmt", [slow_on_cpu(fmt) if fmt.block_size > 64 else fmt for fmt in FORMATS], ids=name
+)
 def test_same_bytes_and_values_as_the_reference(fmt, dtype, device):
     weight = awkward(11, fmt.columns, dtype)
     packed = reference.quantize(weight, fmt)
@@ -65,7 +66,7 @@ def test_same_bytes_and_values_as_the_reference(fmt, dtype, device):
         assert torch.equal(decoded.cpu().view(torch.uint8), expected)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("value", [torch.nan, slow_on_cpu(torch.inf), slow_on_cpu(-torch.inf)])
 def test_quantize_reports_non_finite_values(value, device):
     weight = torch.randn(40, 1024, device=device)
     weight[39, 5] = value
@@ -92,11 +93,16 @@ TILES = [
 ]
 
 
+def is_quick_to_interpret(fmt, tile):
+    """Short rows meet every tile. Two kinds of long ones meet the tiles that take fewest turns."""
+    return fmt.columns < 100 or (fmt.columns in (700, 1100) and tile.depth == 256)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("fmt", "tile"),
     [
-        pytest.param(fmt, tile, marks=SLOW_IN_THE_INTERPRETER if fmt.block_size > 64 else ())
+        (fmt, tile) if is_quick_to_interpret(fmt, tile) else slow_on_cpu(fmt, tile)
         for fmt in FORMATS
         for tile in TILES
         if fmt.block_size > 16 or not tile.narrow

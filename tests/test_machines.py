@@ -162,6 +162,7 @@ runpy.run_path(sys.argv[1])
 """
 
 
+@pytest.mark.slow_on_cpu
 def test_the_minimal_example_with_more_ranks_than_gpus(tmp_path):
     (tmp_path / "rank.py").write_text(WITH_ONE_GPU)
     command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", tmp_path / "rank.py"]

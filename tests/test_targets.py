@@ -83,7 +83,7 @@ def run_apart(call):
 
 @pytest.mark.parametrize(
     "capability",
-    [pytest.param(c, marks=() if c in (75, 90) else pytest.mark.slow) for c in SHARED_BYTES],
+    [pytest.param(c, marks=() if c == 90 else pytest.mark.slow) for c in SHARED_BYTES],
 )
 def test_kernels_compile(capability):
     run_apart(f"compile_all({capability})")

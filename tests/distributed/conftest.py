@@ -1,6 +1,7 @@
 """Every rank runs the same tests: `torchrun --nproc-per-node N -m pytest tests/distributed`."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,13 @@ RANK = int(os.environ.get("RANK", "0"))
 WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
 # About when weights are gathered, and not how they are cut, so two ranks are enough.
 SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
+# Without a GPU or --slow, two ranks run every test. Other numbers run those whose ids match.
+_TENSORS = "test_(fsdp|checkpoint|state_dict|parallel).py"
+QUICK_ON_CPU = {
+    1: f"{_TENSORS}|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
+    3: f"{_TENSORS}|tokens_travel|load_train_and_export.qwen2|some_ranks_or_none|new_head|new_rows",
+    4: "hsdp|hybrid|2x2|between_meshes|another_layout|integer_reshard|on_n_ranks",
+}
 
 
 @dataclass
@@ -60,6 +68,8 @@ def pytest_collection_modifyitems(items):
         is_whole_model = item.path.name in WHOLE_MODEL_FILES and "hsdp" not in item.name
         if (ranks > 3 and is_whole_model) or (ranks > 2 and item.name.startswith(SCHEDULING_TESTS)):
             item.add_marker(pytest.mark.slow)
+        if not re.search(QUICK_ON_CPU.get(ranks, ""), item.nodeid):
+            item.add_marker(pytest.mark.slow_on_cpu)
 
 
 def pytest_sessionstart(session):

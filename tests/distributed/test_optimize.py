@@ -15,7 +15,7 @@ from shardq._compat.torch_internals import fsdp_unit_of
 from shardq.hf.optimize import optimized_parts
 from shardq.parallel import shards
 from shardq.training import budget
-from tests.checks import relative_error
+from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny
 
 LAYERS = 8
@@ -101,7 +101,9 @@ def test_before_fully_shard(folder, world):
     assert_step_alike(*models, world)
 
 
-@pytest.mark.parametrize(("replicate", "activations"), [(False, "keep"), (True, "recompute")])
+@pytest.mark.parametrize(
+    ("replicate", "activations"), [(False, "keep"), slow_on_cpu(True, "recompute")]
+)
 def test_graphs_follow_the_gathered_weights(folder, world, monkeypatch, replicate, activations):
     replays = replaying.count_replays(monkeypatch, world.device)
     model, expected = load(folder, world, tiny.lora(), replicate, activations=activations)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardq import from_pretrained
 from shardq.finetune import main
 from shardq.finetune.options import SAMPLE
+from tests.checks import slow_on_cpu
 from tests.finetune import tiny
 from tests.finetune.runs import interfere, snapshot
 from tests.finetune.tiny import metrics
@@ -67,7 +68,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [kind if kind in ("preferences", "experts") else slow_on_cpu(kind) for kind in KINDS]
+)
 def test_two_ranks_resume_what_one_began(request, launch, flags, tmp_path, monkeypatch, kind):
     names = [
         name for name in ("tied", "pairs", "reference", "experts") if f"{{{name}}}" in KINDS[kind]
@@ -88,6 +91,7 @@ def test_two_ranks_resume_what_one_began(request, launch, flags, tmp_path, monke
     assert is_tied == (kind in ("tokens", "modules"))
 
 
+@pytest.mark.slow_on_cpu
 def test_a_resumed_run_draws_the_same_masks(flags, tmp_path, monkeypatch):
     extra = ("--lora-dropout", "0.5")
     out = stop_after_step_2(monkeypatch, flags, tmp_path / "out", *extra)

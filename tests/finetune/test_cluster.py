@@ -13,6 +13,7 @@ import pytest
 
 from shardq.finetune import main, watch
 from shardq.finetune.watch import Judge, Pulse
+from tests.checks import slow_on_cpu
 from tests.finetune.runs import assert_same_run, interfere, wait_for_step
 from tests.finetune.tiny import metrics
 from tests.jobs import ROOT
@@ -59,7 +60,7 @@ def test_under_nohup_a_dropped_connection_changes_nothing(flags, tmp_path, monke
     ("target", "name", "reason"),
     [
         ("torchrun", "SIGQUIT", "SIGQUIT"),
-        ("torchrun", "SIGUSR1", "the end of torchrun"),
+        slow_on_cpu("torchrun", "SIGUSR1", "the end of torchrun"),
         ("one rank", "SIGUSR1", "SIGUSR1"),
     ],
 )
@@ -74,6 +75,7 @@ def test_a_signal_to_any_process_saves(launch, tmp_path, target, name, reason):
     job.finish(success=False)
 
 
+@pytest.mark.slow_on_cpu
 def test_the_shardq_command_saves_when_its_terminal_goes_away(flags, tmp_path):
     """As with ssh: the terminal closes, which sends SIGHUP and makes every print fail."""
     ours, theirs = pty.openpty()

@@ -10,6 +10,7 @@ from shardq.finetune.options import fit_hardware, parse
 from shardq.finetune.plan import Planner
 from shardq.finetune.remedies import remedies
 from shardq.parallel.shards import local
+from tests.checks import slow_on_cpu
 from tests.finetune.tiny import ROOT
 
 
@@ -53,6 +54,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/configs/*")), ids=lambda f: f.stem)
+@pytest.mark.slow_on_cpu
 def test_shipped_configs_fit_the_cards_that_they_name(file):
     shape, ranks, gigabytes = CONFIGS[file.stem]
     options = fit_hardware(parse(["--config", str(file)]), ranks, gpu=True)
@@ -83,7 +85,9 @@ MEASURED = {
 }
 
 
-@pytest.mark.parametrize("name", MEASURED)
+@pytest.mark.parametrize(
+    "name", [name if name in ("8b", "qwen3-4b") else slow_on_cpu(name) for name in MEASURED]
+)
 def test_plan_is_within_a_tenth_of_the_measured_peak(name):
     assert CASES[name].plan().peak / 2**30 == pytest.approx(MEASURED[name], rel=0.1)
 

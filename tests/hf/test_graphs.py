@@ -7,7 +7,7 @@ import shardq
 from shardq.hf.experts import expert_layers, watch_choices
 from shardq.hf.optimize import optimized_parts
 from shardq.training import budget
-from tests.checks import relative_error
+from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny
 from tests.hf.pairs import assert_alike, batch, build
 
@@ -51,12 +51,14 @@ ON_EXPERTS = {
     ("kind", "adapter", "config", "settings"),
     [
         ("llama", {"alpha_pattern": {"layers.1.mlp.up_proj": 9}}, {}, {}),
-        ("qwen2", {"bias": "all"}, {}, {"activations": "keep"}),
+        slow_on_cpu("qwen2", {"bias": "all"}, {}, {"activations": "keep"}),
         ("qwen3", {}, {}, {"activations": "keep", "compute": "int8"}),
-        ("mistral", {"target_modules": ["k_proj"]}, {"sliding_window": 4}, {"compute": "int8"}),
-        ("gemma3_text", {}, WINDOWS, {}),
+        slow_on_cpu(
+            "mistral", {"target_modules": ["k_proj"]}, {"sliding_window": 4}, {"compute": "int8"}
+        ),
+        slow_on_cpu("gemma3_text", {}, WINDOWS, {}),
         ("qwen3_moe", ON_EXPERTS, EXPERTS, {}),
-        ("qwen3_moe", {"target_modules": ["v_proj"]}, EXPERTS, {"activations": "keep"}),
+        slow_on_cpu("qwen3_moe", {"target_modules": ["v_proj"]}, EXPERTS, {"activations": "keep"}),
     ],
 )
 def test_replays_follow_the_data_and_the_training(device, replays, kind, adapter, config, settings):

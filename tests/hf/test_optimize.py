@@ -17,7 +17,7 @@ from shardq.hf import attention, fused, loss
 from shardq.hf.optimize import optimized_parts
 from shardq.nn import lora
 from shardq.training import blocks, budget
-from tests.checks import relative_error
+from tests.checks import relative_error, slow_on_cpu
 from tests.hf import tiny
 from tests.hf.pairs import assert_alike, batch, build, pair, run
 
@@ -42,9 +42,12 @@ def products(monkeypatch):
 
 BATCHES = ["whole", "packed", "right", "left", "gap", "right scored", "left scored"]
 FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite")
+QUICK = ("llama", "qwen3", "gemma3_text", "mixtral", "phi3")
 
 
-@pytest.mark.parametrize("kind", attention.MASKLESS_MODELS)
+@pytest.mark.parametrize(
+    "kind", [kind if kind in QUICK else slow_on_cpu(kind) for kind in attention.MASKLESS_MODELS]
+)
 def test_listed_families_with_padding_and_packing(device, kind):
     ours, stock = pair(device, kind, {"target_modules": "all-linear"}, **WINDOW, **EXPERTS)
     assert ours.config._attn_implementation == attention.PACKED
