@@ -8,11 +8,17 @@ would swamp the adapter, so there its term is added in 16 bits as the product is
 [Note: saving before computing] `checkpoint` stops recomputing once the last tensor is saved, but a
 Function saves only when its forward returns. So forward returns an empty tensor, which is filled
 afterwards, and a block's last product is never recomputed.
+
+[Note: saving the decoded weight] A recomputed block decodes each weight for the second forward,
+and again for the backward right after it. Under `saving_decoded`, forward saves the weight instead.
+The checkpoint drops it the first time, so it costs memory only within one block's backward.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +34,17 @@ from shardq.tensor.nf4 import NF4Tensor
 
 # Tensor cores take ranks in steps of this.
 _RANK_STEP = 16
+_saves_decoded = ContextVar("saves_decoded", default=False)
+
+
+@contextmanager
+def saving_decoded() -> Iterator[None]:
+    """For the inside of a checkpointed function. See [Note: saving the decoded weight]."""
+    token = _saves_decoded.set(True)
+    try:
+        yield
+    finally:
+        _saves_decoded.reset(token)
 
 
 class Projection(NamedTuple):
@@ -66,12 +83,16 @@ def project(
         parts = [input.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
         bias = torch.cat(parts).to(input.dtype)
     narrowed: tuple[Tensor, ...] = ()
+    decoded = None
     if call.peaks is not None and factors:  # Forward needs these, so backward gets them too.
         with torch.no_grad():
             narrowed = call.narrow(_matrix(input))
-    output = _apply((call, narrowed), input, bias, *factors)
+    elif call.peaks is None and _saves_decoded.get():
+        with torch.no_grad():
+            decoded = call.merged_weight(input)
+    output = _apply((call, narrowed, decoded), input, bias, *factors)
     with torch.no_grad():  # See [Note: saving before computing].
-        call.forward(_matrix(input), bias, narrowed, _matrix(output))
+        call.forward(_matrix(input), bias, narrowed, decoded, _matrix(output))
     return output
 
 
@@ -128,18 +149,22 @@ class _Call:
         down, up = self.joined_factors(input)
         return down, up, input @ down.T
 
-    def forward(self, input: Tensor, bias: Tensor | None, narrowed: Any, out: Tensor) -> None:
+    def forward(self, input: Tensor, bias: Any, narrowed: Any, decoded: Any, out: Tensor) -> None:
         if self.peaks is not None:
             thin = (narrowed[2], narrowed[1]) if narrowed else None
             int8.product(input, [p.weight for p in self.projections], self.peaks, False, thin, out)
             if bias is not None:
                 out += bias
-        elif bias is None:
-            torch.mm(input, self.merged_weight(input).T, out=out)
+            return
+        weight = self.merged_weight(input) if decoded is None else decoded
+        if bias is None:
+            torch.mm(input, weight.T, out=out)
         else:
-            torch.addmm(bias, input, self.merged_weight(input).T, out=out)
+            torch.addmm(bias, input, weight.T, out=out)
 
-    def backward(self, grad: Tensor, input: Any, narrowed: Any, needs_input: bool) -> list[Any]:
+    def backward(
+        self, grad: Tensor, input: Any, narrowed: Any, decoded: Any, needs_input: bool
+    ) -> list[Any]:
         """The gradients of the input, then of each factor."""
         factor_grads: list[Tensor] = []
         thin = grad_input = None
@@ -156,27 +181,27 @@ class _Call:
             grad_input = grad.new_empty(len(grad), weights[0]._format.columns)
             int8.product(grad, weights, self.peaks, True, thin, grad_input)
         elif needs_input:
-            grad_input = grad @ self.merged_weight(grad)
+            grad_input = grad @ (self.merged_weight(grad) if decoded is None else decoded)
         return [grad_input, *factor_grads]
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prepared: Any, input: Tensor, bias: Any, *factors: Tensor) -> Tensor:
-        call, narrowed = prepared
+        call, narrowed, decoded = prepared
         # The factors are saved only so that autograd notices if they change before backward.
-        ctx.save_for_backward(*((input, *factors, *narrowed) if factors else ()))
+        ctx.save_for_backward(decoded, *((input, *factors, *narrowed) if factors else ()))
         ctx.call, ctx.shape = call, input.shape
         return input.new_empty(*input.shape[:-1], call.outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needs, grad = ctx.saved_tensors, ctx.needs_input_grad, _matrix(grad)
+        (decoded, *saved), needs, grad = ctx.saved_tensors, ctx.needs_input_grad, _matrix(grad)
         with autocast_off(grad.device.type):
             input = _matrix(saved[0]) if saved else None
             narrowed = saved[1 + 2 * len(ctx.call.adapted) :]
-            grad_input, *factor_grads = ctx.call.backward(grad, input, narrowed, needs[1])
+            grad_input, *factor_grads = ctx.call.backward(grad, input, narrowed, decoded, needs[1])
         grad_input = grad_input.view(ctx.shape) if needs[1] else None
         return None, grad_input, grad.sum(0) if needs[2] else None, *factor_grads
 

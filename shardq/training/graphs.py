@@ -22,6 +22,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from shardq._compat import torch_internals
+from shardq.nn.lora import saving_decoded
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.training import budget
 
@@ -259,6 +260,8 @@ class Graphs:
         keywords = torch_internals.map_instances(Tensor, _stand_in_for, recipe.keywords)
         run = functools.partial(forward, block, **keywords)
         if mode == "recomputed":
+            # Only here, since a block that is recorded has memory to spare.
+            run = saving_decoded()(run)
             run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         with ExitStack() as undo:
             for (holder, name), stand_in in zip(recipe.slots, stand_ins, strict=True):

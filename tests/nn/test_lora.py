@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,6 +100,30 @@ def test_no_weight_is_saved_and_the_last_product_is_not_recomputed(device, monke
 
     checkpoint(twice, input, use_reentrant=False).sum().backward()
     assert len(calls) == 3
+
+
+def test_a_recomputed_block_can_decode_once_for_backward_and_holds_nothing(device, monkeypatch):
+    first, last = make(device, 64, [(64, 2, True)]), make(device, 64, [(8, 0, False)])
+    input = torch.randn(4, 64, device=device, requires_grad=True)
+    decoded, decode = [], lora._Call.merged_weight
+
+    def counted(*args):
+        weight = decode(*args)
+        decoded.append(weakref.ref(weight))
+        return weight
+
+    def block(x):
+        return project(project(x, first), last)
+
+    monkeypatch.setattr(lora._Call, "merged_weight", counted)
+    results = []
+    for function, decodes in ((lora.saving_decoded()(block), 4), (block, 5)):
+        decoded.clear()
+        output = checkpoint(function, input, use_reentrant=False)
+        assert [weight() for weight in decoded] == [None, None]
+        results.append(torch.autograd.grad(output.square().sum(), (input, *first[0][1:4])))
+        assert [weight() for weight in decoded] == [None] * decodes
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_a_wrong_width_is_refused(device):
