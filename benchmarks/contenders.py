@@ -96,7 +96,7 @@ class Contender:
         self.model.base_model.enable_adapter_layers()
         return statistics.median(times)
 
-    def profile(self, load: Load) -> dict[str, float]:
+    def profile(self, load: Load) -> list[tuple[str, float]]:
         """A step's milliseconds on the GPU, by kernel."""
         step = self.prepare(load)
         gc.collect()
@@ -106,7 +106,7 @@ class Contender:
             step()
         torch.cuda.empty_cache()
         kernels = sorted(run.key_averages(), key=lambda kernel: -kernel.device_time_total)
-        return {f"{k.key[:70]} x{k.count}": k.device_time_total / 1e3 for k in kernels}
+        return [(f"{k.key[:70]} x{k.count}", k.device_time_total / 1e3) for k in kernels]
 
     def longest(self, gib: float, activations: str) -> dict[str, Any]:
         """The longest sample that trains under a cap: extrapolated, then lowered until it runs."""

@@ -136,7 +136,7 @@ def compare_steps(args: Any, workers: dict[str, Worker], report: Report) -> None
                 time_one(library, name, replace(load, samples=samples))
         if args.profile:
             kernels = workers["optimize_"].ask("profile", load).answer(args.timeout)
-            for kernel, ms in [("all", sum(kernels.values())), *kernels.items()][:24]:
+            for kernel, ms in [("all", sum(ms for _, ms in kernels)), *kernels][:24]:
                 report.add(f"GPU time, {name}", {"kernel": kernel, "ms": ms})
 
 
