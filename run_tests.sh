@@ -6,8 +6,6 @@ source "$(dirname "$0")/scripts/environment.sh"
 use_environment test
 cd "$ROOT"
 
-# Dozens of processes import torch and transformers, which is slow without cached bytecode.
-unset PYTHONDONTWRITEBYTECODE
 export PYTHON OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 # The part is "unit" or a number of ranks, and leads each line of its output.

@@ -8,11 +8,14 @@ has_extra() {
 
 use_environment() {
     export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
+    # Many processes import torch and transformers, which is slow without cached bytecode.
+    unset PYTHONDONTWRITEBYTECODE
     PYTHON=python3
     has_extra "$PYTHON" "$1" && return
     PYTHON="$ROOT/.venv/bin/python"
     has_extra "$PYTHON" "$1" && return
     echo "Installing shardq[$1] into $ROOT/.venv" >&2
     [ -x "$PYTHON" ] || python3 -m venv "$ROOT/.venv"
-    "$PYTHON" -m pip install --quiet --disable-pip-version-check --editable "$ROOT[$1]"
+    # Python compiles the few modules that are imported; pip would spend minutes on all.
+    "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile --editable "$ROOT[$1]"
 }
