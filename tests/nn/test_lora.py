@@ -103,7 +103,7 @@ def test_no_weight_is_saved_and_the_last_product_is_not_recomputed(device, monke
 
 
 def test_a_recomputed_block_can_decode_once_for_backward_and_holds_nothing(device, monkeypatch):
-    first, last = make(device, 64, [(64, 2, True)]), make(device, 64, [(8, 0, False)])
+    first, last = make(device, 64, [(64, 2, True)]), make(device, 64, [(8, 3, False)])
     input = torch.randn(4, 64, device=device, requires_grad=True)
     decoded, decode = [], lora._Call.merged_weight
 
