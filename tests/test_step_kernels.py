@@ -33,6 +33,7 @@ def assert_same_codes(actual, expected):
         ((37, 301), 5, {"block_size": 16, "scaler_block_size": 4}),
         ((40, 96), 40, {"double_quant": False}),
         ((33, 70), 0, {}),
+        pytest.param((4100, 4160), 64, {}, marks=pytest.mark.gpu),
     ],
 )
 def test_decode_merged(device, dtype, shape, rank, options):
@@ -44,6 +45,7 @@ def test_decode_merged(device, dtype, shape, rank, options):
         for kernels, out in zip((fast, reference), outs, strict=True):
             kernels.decode_merged(weight.packed, weight.row_format, *factors, scale, out[1:-1])
         assert_close(outs[0, 1:-1], outs[1, 1:-1])
+        torch.testing.assert_close(*outs, rtol=0.02, atol=0.02)  # No single value is misplaced.
         assert (outs[0, [0, -1]] == 7).all()
         assert rank or torch.equal(*outs)
 

@@ -1,4 +1,10 @@
-"""Decoding a weight and adding its adapter in the same pass."""
+"""Decoding a weight and adding its adapter in the same pass.
+
+[Note: the update stays in registers] A tensor core leaves each thread pairs of values that lie 8
+columns and 8 rows apart, while a store wants 8 neighbours. The factors' rows and columns are
+permuted so that those scattered values are neighbours in the weight, and none changes threads.
+Only the speed depends on the card's layout: any other gives the same result.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +19,42 @@ from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
-from shardq.kernels.triton.step.tile import decode_tile
+from shardq.kernels.triton.step.tile import decode_spans
 
 # Rows, columns and warps of a program; tuned on an H100.
 TILE = (64, 64, 4)
+
+
+@triton.jit
+def _update(
+    down,
+    up,
+    first_row,
+    first_column,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+):
+    """A tile of `up @ down`, in the kernel's spans. See [Note: the update stays in registers]."""
+    place = tl.arange(0, HEIGHT)[:, None]
+    rows = first_row + place // 8 % 2 * (HEIGHT // 2) + place // 16 * 8 + place % 8
+    across = first_column + tl.arange(0, WIDTH)[None, :]
+    update = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for first in range(0, RANK, 16):
+        wide, tall = first + tl.arange(0, 16)[None, :], first + tl.arange(0, 16)[:, None]
+        right = tl.load(down + tall * COLUMNS + across, (tall < RANK) & (across < COLUMNS), 0.0)
+        # The axes are rank, strip, span, pair, and place in the pair.
+        right = tl.permute(tl.reshape(right.to(DTYPE), (16, WIDTH // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
+        right = tl.reshape(right, (16, WIDTH))
+        left = tl.load(up + rows * RANK + wide, (rows < ROWS) & (wide < RANK), 0.0)
+        update = tl.dot(left.to(DTYPE), right, update)
+    update = update.to(DTYPE)  # On other cards than Hopper it passes through shared memory.
+    # The axes are warp, half of the tile, row, strip, pair, span, and place in the pair.
+    update = tl.reshape(update, (HEIGHT // 16, 2, 8, WIDTH // 32, 4, 4, 2))
+    return tl.reshape(tl.permute(update, (3, 1, 0, 2, 5, 4, 6)), (HEIGHT * WIDTH // 8, 8))
 
 
 @triton.jit(do_not_specialize=["scale_bits"])
@@ -36,23 +74,18 @@ def merge_kernel(
     columns: tl.constexpr = LAYOUT[0]
     dtype: tl.constexpr = out.dtype.element_ty
     first_row, first_column = tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
-    weight = decode_tile(packed, values, first_row, first_column, LAYOUT, ROWS, HEIGHT, WIDTH, 8)
+    # Spans of 8 weights: four across a strip of 32 columns, then down the strip, then the next.
+    span = tl.arange(0, HEIGHT * WIDTH // 8)[:, None]
+    row = first_row + span // 4 % HEIGHT
+    column = first_column + span // (4 * HEIGHT) * 32 + span % 4 * 8
+    weight = decode_spans(packed, values, row, column, LAYOUT, ROWS, HEIGHT, WIDTH, 8)
     if RANK:
-        rows = first_row + tl.arange(0, HEIGHT)[:, None]
-        across = first_column + tl.arange(0, WIDTH)[None, :]
-        update = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for first in range(0, RANK, 16):
-            wide, tall = first + tl.arange(0, 16)[None, :], first + tl.arange(0, 16)[:, None]
-            left = tl.load(up + rows * RANK + wide, (rows < ROWS) & (wide < RANK), 0.0)
-            right = tl.load(down + tall * columns + across, (tall < RANK) & (across < columns), 0.0)
-            update = tl.dot(left.to(dtype), right.to(dtype), update)
-        # In 16 bits, since it passes through shared memory on its way to the weight's layout.
-        update = tl.reshape(update.to(dtype), (HEIGHT * WIDTH // 8, 8))
-        weight += update.to(tl.float32) * scale_bits.to(tl.float32, bitcast=True)
+        update = _update(
+            down, up, first_row, first_column, ROWS, columns, RANK, HEIGHT, WIDTH, dtype
+        )
+        weight = tl.fma(update.to(tl.float32), scale_bits.to(tl.float32, bitcast=True), weight)
 
-    index = tl.arange(0, HEIGHT * WIDTH // 8)[:, None]
-    row = first_row + index // (WIDTH // 8)
-    column = first_column + index % (WIDTH // 8) * 8 + tl.arange(0, 8)[None, :]
+    column += tl.arange(0, 8)[None, :]
     live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (column < columns))
     tl.store(out + row.to(tl.int64) * columns + column, weight.to(dtype), live)
 

@@ -40,11 +40,28 @@ def decode_tile(
     A thread decodes SPAN neighbours: a whole run of 32, or 8, which suits a direct store. Past the
     weight's edges the values mean nothing. LAYOUT holds the values of `layout_constants`.
     """
-    block_size: tl.constexpr = LAYOUT[1]
-    last_block: tl.constexpr = (LAYOUT[0] - 1) // block_size
     index = tl.arange(0, HEIGHT * WIDTH // SPAN)[:, None].to(tl.uint32)
     row = first_row.to(tl.uint32) + index // (WIDTH // SPAN)
     column = first_column.to(tl.uint32) + index % (WIDTH // SPAN) * SPAN
+    return decode_spans(packed, values, row, column, LAYOUT, ROWS, HEIGHT, WIDTH, SPAN)
+
+
+@triton.jit
+def decode_spans(
+    packed,
+    values,
+    row,
+    column,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+):
+    """`decode_tile` in any order: `row` and `column` say where each span starts."""
+    row, column = row.to(tl.uint32), column.to(tl.uint32)
+    block_size: tl.constexpr = LAYOUT[1]
+    last_block: tl.constexpr = (LAYOUT[0] - 1) // block_size
     run, block = column // 32, column // block_size
     if ROWS % HEIGHT:
         row = tl.minimum(row, ROWS - 1)
