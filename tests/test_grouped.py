@@ -174,7 +174,7 @@ def test_thin_products(device, dtype, rank, counts, gather):
 
 @needs_variable_loops
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "pairs"), [(1, None), slow_on_cpu(5, None), (5, 7)])
+@pytest.mark.parametrize(("tokens", "pairs"), [slow_on_cpu(1, None), slow_on_cpu(5, None), (5, 7)])
 def test_a_layer_through_triton(device, dtype, monkeypatch, tokens, pairs):
     def cast(stack):
         leaves = (t.detach().to(dtype).requires_grad_() for t in stack[2:])

@@ -94,8 +94,8 @@ TILES = [
 
 
 def is_quick_to_interpret(fmt, tile):
-    """Short rows meet every tile. Two kinds of long ones meet the tiles that take fewest turns."""
-    return fmt.columns < 100 or (fmt.columns in (700, 1100) and tile.depth == 256)
+    """Short rows meet every tile. One kind of long row meets the tiles that take fewest turns."""
+    return fmt.columns < 100 or (fmt.columns == 1100 and tile.depth == 256)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -20,7 +20,7 @@ RANK = int(os.environ.get("RANK", "0"))
 WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
 # About when weights are gathered, and not how they are cut, so two ranks are enough.
 SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
-# Without a GPU or --slow, two ranks run every test. Other numbers run those whose ids match.
+# Without a GPU or --slow, other numbers of ranks than two run only the tests whose ids match.
 _TENSORS = "test_(fsdp|checkpoint|state_dict|parallel).py"
 QUICK_ON_CPU = {
     1: f"{_TENSORS}|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import shardq
 from shardq import _world
 from shardq.hf import files, tree
+from tests.checks import slow_on_cpu
 from tests.hf import tiny
 
 
@@ -58,8 +59,8 @@ def assert_trains_alike(model, expected, device):
     [
         ("qwen2", {"use_dora": True}),
         ("gemma2", {"modules_to_save": ["lm_head", "input_layernorm"]}),
-        ("gpt2", {"use_dora": True, "fan_in_fan_out": True}),
-        ("mixtral", {"target_modules": ["q_proj"]}),
+        slow_on_cpu("gpt2", {"use_dora": True, "fan_in_fan_out": True}),
+        slow_on_cpu("mixtral", {"target_modules": ["q_proj"]}),
         ("qwen3_moe", {}),
     ],
 )

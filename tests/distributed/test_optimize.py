@@ -78,7 +78,7 @@ def assert_step_alike(model, expected, world, passes=1):
     ("replicate", "adapter", "settings"),
     [
         (False, {"modules_to_save": ["lm_head"]}, {"activations": "recompute"}),
-        (True, {"modules_to_save": ["lm_head"]}, {"activations": "offload"}),
+        slow_on_cpu(True, {"modules_to_save": ["lm_head"]}, {"activations": "offload"}),
         (True, {}, {"activations": "keep", "compute": "int8"}),
     ],
 )
@@ -112,6 +112,7 @@ def test_graphs_follow_the_gathered_weights(folder, world, monkeypatch, replicat
     assert len(replays) == 2 * 2 * LAYERS
 
 
+@pytest.mark.slow_on_cpu
 def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, monkeypatch):
     if world.size == 1:
         pytest.skip("one rank gathers nothing")

@@ -69,7 +69,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize(
-    "kind", [kind if kind in ("preferences", "experts") else slow_on_cpu(kind) for kind in KINDS]
+    "kind", [kind if kind == "experts" else slow_on_cpu(kind) for kind in KINDS]
 )
 def test_two_ranks_resume_what_one_began(request, launch, flags, tmp_path, monkeypatch, kind):
     names = [

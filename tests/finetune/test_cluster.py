@@ -112,6 +112,7 @@ def test_a_rank_that_hangs_is_named(launch):
     assert "in train_or_hang" in output
 
 
+@pytest.mark.slow_on_cpu
 def test_a_frozen_rank_is_named(launch, tmp_path):
     job = launch(*ENDLESS, "--hang-timeout", 4, ranks=2)
     wait_for_step(job, tmp_path / "out", 1)

@@ -57,6 +57,7 @@ def test_sigterm_saves_and_three_ranks_resume_as_one(launch, flags, reference, t
     assert_same_run(out, reference)
 
 
+@pytest.mark.slow_on_cpu
 def test_torchrun_restarts_after_a_killed_rank(launch, reference, tmp_path):
     job = launch("--micro-batch-size", "2", ranks=2, launcher=("--standalone", "--max-restarts", 1))
     wait_for_step(job, tmp_path / "out", 6)
@@ -67,6 +68,7 @@ def test_torchrun_restarts_after_a_killed_rank(launch, reference, tmp_path):
 
 @pytest.mark.skipif(0 < torch.cuda.device_count() < 2, reason="two agents cannot share one GPU")
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow_on_cpu
 def test_two_nodes_with_hsdp(launch, reference, tmp_path, ranks):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

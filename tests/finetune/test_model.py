@@ -168,6 +168,7 @@ def test_offloading_frees_the_blocks_inputs(llama, device):
     assert not alive("--activations", "offload")
 
 
+@pytest.mark.slow_on_cpu
 def test_one_compilation_serves_every_block_and_batch(tmp_path, device, monkeypatch):
     graphs, real_compile = [], torch.compile
 

@@ -92,6 +92,7 @@ def test_plan_is_within_a_tenth_of_the_measured_peak(name):
     assert CASES[name].plan().peak / 2**30 == pytest.approx(MEASURED[name], rel=0.1)
 
 
+@pytest.mark.slow_on_cpu
 def test_remedies_are_the_mildest_flags_that_fit():
     config, options = config_of("llama-3-8b"), options_for(Load(4, 2048, "keep"), 1)
 

@@ -230,6 +230,7 @@ def test_bad_arguments(options, error, message, saved):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2"])
+@pytest.mark.slow_on_cpu
 def test_real_models(name, device):
     # Two blocks are packed: quantizing them all twice takes a minute on a small CPU.
     def some(module, module_name):

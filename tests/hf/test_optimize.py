@@ -333,7 +333,7 @@ def test_attention_that_stays_is_named_once(device):
     assert ["phi model to transformers" in str(w.message) for w in caught] == [True]
 
 
-@pytest.mark.parametrize("activations", ["recompute", "auto"])
+@pytest.mark.parametrize("activations", ["recompute", slow_on_cpu("auto")])
 def test_compiled_blocks_replay_dropout(device, monkeypatch, activations):
     graphs, real_compile = [], torch.compile
 
