@@ -19,7 +19,9 @@ run_part() {
         # Native output is not captured: a rank that aborts would take its message with it.
         "$PYTHON" -m torch.distributed.run --standalone --nproc-per-node "$part" \
             -m pytest -q -p no:cacheprovider --capture=sys tests/distributed "$@"
-    fi 2>&1 | while IFS= read -r line; do printf '[%s] %s\n' "$part" "$line"; done
+    fi 2>&1 | while IFS= read -r line || [ -n "$line" ]; do
+        printf '[%s] %s\n' "$part" "$line"
+    done
     return "${PIPESTATUS[0]}"
 }
 export -f run_part
