@@ -45,6 +45,7 @@ def test_links_lead_somewhere():
                 assert anchor in slugs, (page.name, link)
 
 
+@pytest.mark.slow_on_cpu
 def test_minimal_example_learns():
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     output = subprocess.check_output(

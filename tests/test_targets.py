@@ -89,6 +89,7 @@ def test_kernels_compile(capability):
     run_apart(f"compile_all({capability})")
 
 
+@pytest.mark.slow_on_cpu
 def test_the_wide_matmul_compiles_for_tensor_memory():
     run_apart("compile_wide(100, [32])")
 

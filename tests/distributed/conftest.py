@@ -21,11 +21,10 @@ WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py
 # About when weights are gathered, and not how they are cut, so two ranks are enough.
 SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
 # Without a GPU or --slow, other numbers of ranks than two run only the tests whose ids match.
-_TENSORS = "test_(fsdp|checkpoint|state_dict|parallel).py"
 QUICK_ON_CPU = {
-    1: f"{_TENSORS}|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
-    3: f"{_TENSORS}|tokens_travel|load_train_and_export.qwen2|some_ranks_or_none|new_head|new_rows",
-    4: "hsdp|hybrid|2x2|between_meshes|another_layout|integer_reshard|on_n_ranks",
+    1: "test_fsdp.py|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
+    3: "test_(fsdp|checkpoint|state_dict|parallel).py|tokens_travel|export.qwen2|new_head|new_rows",
+    4: "hsdp|hybrid|2x2|between_meshes|integer_reshard",
 }
 
 

@@ -59,7 +59,7 @@ def test_under_nohup_a_dropped_connection_changes_nothing(flags, tmp_path, monke
 @pytest.mark.parametrize(
     ("target", "name", "reason"),
     [
-        ("torchrun", "SIGQUIT", "SIGQUIT"),
+        slow_on_cpu("torchrun", "SIGQUIT", "SIGQUIT"),
         slow_on_cpu("torchrun", "SIGUSR1", "the end of torchrun"),
         ("one rank", "SIGUSR1", "SIGUSR1"),
     ],
@@ -104,6 +104,7 @@ def test_the_shardq_command_saves_when_its_terminal_goes_away(flags, tmp_path):
     assert_saved_last_step(tmp_path)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_rank_that_hangs_is_named(launch):
     job = launch(*ENDLESS, "--hang-timeout", 4, script="tests/finetune/hanging.py", ranks=3)
     output = job.finish(success=False)

@@ -41,6 +41,7 @@ def test_a_run_learns_and_leaves_usable_results(reference, llama):
     assert max(adapted(ids, labels=ids).loss, merged(ids, labels=ids).loss) < before - 0.5
 
 
+@pytest.mark.slow_on_cpu
 def test_sigterm_saves_and_three_ranks_resume_as_one(launch, flags, reference, tmp_path):
     out = tmp_path / "out"
     job = launch("--micro-batch-size", "1", "--save-every", "0", ranks=3)
@@ -160,6 +161,7 @@ def test_a_finished_run_can_be_extended(flags, reference, tmp_path):
     assert (out / weights).read_bytes() != (reference / weights).read_bytes()
 
 
+@pytest.mark.slow_on_cpu
 def test_stop_during_an_evaluation_keeps_it(flags, reference, tmp_path, monkeypatch):
     flags, real = [*flags, "--out", str(tmp_path), "--resume"], Stepper.evaluate
 
@@ -235,6 +237,7 @@ def test_expandable_segments_yield_to_the_users_setting(monkeypatch, chosen):
     assert environment == expected
 
 
+@pytest.mark.slow_on_cpu
 def test_allocator_is_set_before_libraries_that_start_cuda_are_imported():
     script = (
         "import sys, shardq.finetune.memory as memory\n"

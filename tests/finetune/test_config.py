@@ -91,6 +91,7 @@ def test_what_is_written_is_read_back(tmp_path_factory, tokens, lr):
     assert replace(parse(["--config", str(file)]), given=options.given) == options
 
 
+@pytest.mark.slow_on_cpu
 def test_a_run_repeats_from_its_config_in_another_directory(flags, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(llama.parent)
     first, second = tmp_path / "first", tmp_path / "second"

@@ -93,6 +93,7 @@ def test_other_held_out_data_is_refused(flags, refusal, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [None, b"", b'{"version": 2, "sett', b"\xff\x00", b"[]"])
+@pytest.mark.slow_on_cpu
 def test_the_checkpoints_mend_a_damaged_record(flags, finished, refusal, capsys, damage):
     record = finished / "run.json"
     sound = json.loads(record.read_text())

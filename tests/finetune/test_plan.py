@@ -61,6 +61,7 @@ def test_shipped_configs_fit_the_cards_that_they_name(file):
     assert Planner(config_of(shape), options, ranks).plan().peak + (2 << 30) < gigabytes * 1e9
 
 
+@pytest.mark.slow_on_cpu
 def test_plan_reads_only_the_config(tmp_path, capsys):
     config_of("llama-3-8b").save_pretrained(tmp_path)
     assert main(["--model", str(tmp_path), "--plan", "8"]) == 0

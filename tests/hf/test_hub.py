@@ -95,6 +95,7 @@ def assert_loaded(job, label, folder):
         torch.testing.assert_close(results[label]["contents"], expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_cached_model_costs_each_rank_one_request(job):
     assert len(list((job.path / NEW).glob("*.safetensors"))) > 2
     for label in ("cold", "warm", "offline"):
@@ -103,11 +104,13 @@ def test_a_cached_model_costs_each_rank_one_request(job):
     assert (job.requests["warm"], job.requests["offline"], job.requests["uncached"]) == (2, 0, 0)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_push_during_the_load_does_not_mix_commits(job):
     (top_k,) = {results["pushed"]["top_k"] for results in job.results}
     assert_loaded(job, "pushed", OLD if top_k == 1 else NEW)
 
 
+@pytest.mark.slow_on_cpu
 def test_transformers_keywords(job):
     assert_loaded(job, "tag", OLD)
     assert_loaded(job, "weights", OLD)
@@ -116,6 +119,7 @@ def test_transformers_keywords(job):
     assert list((job.path / "cache").glob(f"*/snapshots/{NEW}/inner/model.safetensors"))
 
 
+@pytest.mark.slow_on_cpu
 def test_errors_reach_every_rank(job):
     for results in job.results:
         assert "v9" in results["typo"]["error"]
