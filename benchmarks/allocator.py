@@ -15,7 +15,7 @@ from benchmarks.contenders import Load
 from benchmarks.report import Report, parser, ratio
 from benchmarks.simulated import Command
 from benchmarks.workers import Worker
-from shardq.finetune import memory
+from shardq.finetune.setup import memory
 
 
 class Varied(Command):

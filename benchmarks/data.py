@@ -64,7 +64,7 @@ def write_chats(path: Path, model: str, count: int, exchanges: tuple[int, int]) 
 
 def ours(model: str, path: Path, scratch: Path, seq_len: int = SEQ_LEN) -> Job:
     from shardq.data import batches, corpus
-    from shardq.data.tokens import Encoder, load_tokenizer
+    from shardq.data.tokenize.tokens import Encoder, load_tokenizer
 
     tokenizer = load_tokenizer(model)
 

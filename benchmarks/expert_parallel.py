@@ -23,11 +23,11 @@ from benchmarks.contenders import Load
 from benchmarks.report import Report, parser
 from benchmarks.simulated import fill_randomly, options_for
 from shardq import _world
-from shardq.finetune.arrangement import build_options
-from shardq.finetune.model import Model
-from shardq.finetune.plan import Planner
-from shardq.finetune.step import Stepper
-from shardq.hf.build import build
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.parallelism import build_options
+from shardq.finetune.setup.plan import Planner
+from shardq.hf.load.build import build
 
 
 def _carried() -> int:

@@ -17,7 +17,7 @@ from benchmarks.contenders import GIB, Load
 from benchmarks.report import Report, parser, ratio
 from benchmarks.simulated import options_for
 from benchmarks.workers import Worker
-from shardq.finetune.plan import Plan, Planner
+from shardq.finetune.setup.plan import Plan, Planner
 
 
 class Case(NamedTuple):

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shardq.finetune import command, main, outputs
-from shardq.finetune.folder import RunFolder
-from shardq.finetune.step import Stepper
+from shardq.finetune import command, main
+from shardq.finetune.run import outputs
+from shardq.finetune.run.folder import RunFolder
+from shardq.finetune.run.step import Stepper
 
 PHASES = {
     "step": [(Stepper, "train")],

@@ -29,7 +29,7 @@ from transformers.utils import logging
 import shardq
 from benchmarks.models import SHAPES, llama_config, simulated_world
 from benchmarks.report import Report, default_device, parser
-from shardq.hf import files
+from shardq.hf.formats import files
 from shardq.parallel import shards
 
 CASES = ["shardq:1", "bitsandbytes:1", "NF4Config:1", "shardq:2", "shardq:8"]

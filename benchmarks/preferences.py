@@ -84,7 +84,7 @@ class Setup:
 
 
 class Command(Setup):
-    libraries = ("shardq.finetune.model", "shardq.finetune.step")
+    libraries = ("shardq.finetune.setup.model", "shardq.finetune.run.step")
 
     def __init__(self, folder: Path, flags: str) -> None:
         self._flags = f"--model {folder} --dpo-beta {_BETA} --dtype bf16 {flags}"
@@ -94,9 +94,9 @@ class Command(Setup):
 
         from shardq import _world
         from shardq.data.pairs import best_fit
-        from shardq.finetune.model import load_model
-        from shardq.finetune.options import fit_hardware, parse
-        from shardq.finetune.step import Stepper
+        from shardq.finetune.run.step import Stepper
+        from shardq.finetune.settings.options import fit_hardware, parse
+        from shardq.finetune.setup.model import load_model
 
         def sample(prompt: list[int], answer: list[int]) -> Any:
             ids = np.array([*prompt, *answer, _END])

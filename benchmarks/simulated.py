@@ -12,12 +12,12 @@ import shardq
 from benchmarks import models
 from benchmarks.contenders import Contender, Load, Loop
 from benchmarks.report import default_device
-from shardq.finetune.arrangement import build_options
-from shardq.finetune.model import Model
-from shardq.finetune.options import Options, fit_hardware, parse
-from shardq.finetune.step import Stepper
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.settings.options import Options, fit_hardware, parse
+from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.parallelism import build_options
 from shardq.format import RowFormat
-from shardq.hf.build import build
+from shardq.hf.load.build import build
 from shardq.kernels import ops
 from shardq.kernels.reference import pack_rows
 from shardq.parallel import shards

@@ -8,7 +8,7 @@ import pkgutil
 import traceback
 from typing import Any
 
-from shardq.finetune import memory
+from shardq.finetune.setup import memory
 
 
 def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any) -> None:

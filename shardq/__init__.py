@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shardq.hf import export as export
     from shardq.hf import from_pretrained as from_pretrained
     from shardq.hf import load_weights_ as load_weights_
-    from shardq.hf.optimize import optimize_ as optimize_
+    from shardq.hf.optimize.api import optimize_ as optimize_
 
 # Imported on first use: these are slow to import, or need the `train` extra.
 _LAZY = {
@@ -26,7 +26,7 @@ _LAZY = {
     "export": "shardq.hf",
     "from_pretrained": "shardq.hf",
     "load_weights_": "shardq.hf",
-    "optimize_": "shardq.hf.optimize",
+    "optimize_": "shardq.hf.optimize.api",
 }
 
 __all__ = ["NF4Tensor", "linear_nf4", "load_checkpoint", "quantize_", "save_checkpoint", "to_nf4"]

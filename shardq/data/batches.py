@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from shardq.data import pairs
 from shardq.data.cache import cached
 from shardq.data.corpus import Corpus
-from shardq.data.tokens import Encoded
+from shardq.data.tokenize.tokens import Encoded
 
 IGNORED = -100
 _OPEN_SEQUENCES = 128

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import SoftFileLease
 
-from shardq.data.files import digest
+from shardq.data.read.files import digest
 
 # Part of every cache key: raise it when the files, or the samples a record gives, change.
 _CACHE_VERSION = 5

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from shardq.data import pairs, preferences, readers, records, sources, workers
+from shardq.data import pairs, workers
 from shardq.data.cache import cached
-from shardq.data.records import Chat, Columns
+from shardq.data.read import readers, sources
+from shardq.data.records import preferences, shapes
+from shardq.data.records.shapes import Chat, Columns
 from shardq.data.remarks import Notes, Remarks, blame, note
-from shardq.data.tokens import Encoded, Encoder, Rendered
+from shardq.data.tokenize.tokens import Encoded, Encoder, Rendered
 
 _BATCH_CHARS = 1 << 17
 _TOKEN = np.dtype([("id", "<i4"), ("target", "?")])
@@ -162,7 +164,7 @@ def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> 
     for place, raw in batch:
         notes: Notes = {}
         with blame(place):
-            parsed = records.parse(raw, columns, notes)
+            parsed = shapes.parse(raw, columns, notes)
             record = encoder.render(parsed, notes) if isinstance(parsed, Chat) else parsed
         ready.append((place, record, notes))
 

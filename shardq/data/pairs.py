@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardq.data.preferences import SAME, Pair, TextPair
+from shardq.data.records.preferences import SAME, Pair, TextPair
 from shardq.data.remarks import Notes, note
-from shardq.data.tokens import Encoded, Encoder
+from shardq.data.tokenize.tokens import Encoded, Encoder
 
 _OPEN_SEQUENCES = 128
 

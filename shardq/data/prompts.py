@@ -6,12 +6,13 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from shardq.data import readers, records, sources
-from shardq.data.messages import Message, parse_messages, refuse_media
-from shardq.data.records import Columns
+from shardq.data.read import readers, sources
+from shardq.data.records import shapes
+from shardq.data.records.messages import Message, parse_messages, refuse_media
+from shardq.data.records.shapes import Columns
+from shardq.data.records.values import as_text
 from shardq.data.remarks import Notes, Remarks, blame
-from shardq.data.tokens import Encoder
-from shardq.data.values import as_text
+from shardq.data.tokenize.tokens import Encoder
 
 _CHATS = ("messages", "conversations")
 _QUESTIONS = ("prompt", "instruction", "question", "text")
@@ -32,9 +33,9 @@ def read(
 
 
 def _encode(record: Any, encoder: Encoder, columns: Columns, as_chats: bool) -> list[int]:
-    names, filled = records.read_fields(record)
+    names, filled = shapes.read_fields(record)
     notes: Notes = {}
-    fields = records.rename_fields(filled, names, columns, notes)
+    fields = shapes.rename_fields(filled, names, columns, notes)
     name = next((name for name in (*_CHATS, *_QUESTIONS) if name in fields), None)
     if name is None:
         found = ", ".join(names)[:200] or "no fields"
@@ -42,8 +43,8 @@ def _encode(record: Any, encoder: Encoder, columns: Columns, as_chats: bool) -> 
     refuse_media(fields, "the record")
     if name in _CHATS:
         asked = parse_messages(fields[name], name, notes)
-    elif as_chats or records.holds_messages(fields[name]):
-        asked = records.with_history(records.question(fields, name, notes), fields, notes)
+    elif as_chats or shapes.holds_messages(fields[name]):
+        asked = shapes.with_history(shapes.question(fields, name, notes), fields, notes)
     else:
         return encoder.opening(as_text(fields[name], name))
     while asked and asked[-1].role == "assistant":
@@ -52,6 +53,6 @@ def _encode(record: Any, encoder: Encoder, columns: Columns, as_chats: bool) -> 
         raise ValueError("the chat holds no question; add a user's message")
     # The prompt is whatever would come before the loss on an answer.
     messages = [replace(message, learned=False) for message in asked]
-    chat = records.frame([*messages, Message("assistant", "Yes", True)], fields)
+    chat = shapes.frame([*messages, Message("assistant", "Yes", True)], fields)
     ids, targets = encoder.chat(encoder.render(chat, notes), sys.maxsize)
     return ids[: targets.argmax()].tolist()

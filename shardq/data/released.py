@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from shardq.data import readers, sources
 from shardq.data.corpus import Fingerprint, fit, pack
-from shardq.data.messages import ROLES
-from shardq.data.records import SHAPES, find_shape
+from shardq.data.read import readers, sources
+from shardq.data.records.messages import ROLES
+from shardq.data.records.shapes import SHAPES, find_shape
+from shardq.data.records.values import as_list, as_text, field_name
 from shardq.data.remarks import Remarks
-from shardq.data.template import with_fixed_date
-from shardq.data.tokens import Encoded, Encoder
-from shardq.data.values import as_list, as_text, field_name
+from shardq.data.tokenize.template import with_fixed_date
+from shardq.data.tokenize.tokens import Encoded, Encoder
 
 _MARK = "\U0010fffd"
 _STAND_IN = {"role": "assistant", "content": _MARK}

@@ -10,11 +10,11 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with `arguments` (default: the command line) and return its exit status."""
-    from shardq.finetune.options import parse
+    from shardq.finetune.settings.options import parse
 
     options = parse(arguments)
     try:
-        from shardq.finetune.memory import use_expandable_segments
+        from shardq.finetune.setup.memory import use_expandable_segments
 
         # Before PEFT is imported: it imports bitsandbytes if that is installed, which starts CUDA.
         use_expandable_segments()

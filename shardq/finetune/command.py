@@ -16,26 +16,18 @@ from transformers.utils.logging import disable_progress_bar
 
 from shardq import _world
 from shardq.checkpoint import CheckpointError
-from shardq.finetune import (
-    calibration,
-    ending,
-    inputs,
-    loop,
-    plan,
-    report,
-    samples,
-    stopping,
-    trackers,
-    watch,
-)
+from shardq.finetune import loop
 from shardq.finetune.console import printable, say, say_error
-from shardq.finetune.folder import RunFolder
-from shardq.finetune.model import Model, load_module
-from shardq.finetune.options import Options, fit_hardware
-from shardq.finetune.outputs import Outputs
-from shardq.finetune.record import Record
-from shardq.finetune.remedies import naming_remedies
-from shardq.finetune.step import Stepper
+from shardq.finetune.report import progress, samples, trackers
+from shardq.finetune.run import stopping, watch
+from shardq.finetune.run.folder import RunFolder
+from shardq.finetune.run.outputs import Outputs
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.settings.options import Options, fit_hardware
+from shardq.finetune.settings.record import Record
+from shardq.finetune.setup import calibration, inputs, plan, stop_tokens
+from shardq.finetune.setup.model import Model, load_module
+from shardq.finetune.setup.remedies import naming_remedies
 
 _CORRECTED = (
     "the data is the same, but this version of shardq corrects its tokens or loss masks. The run "
@@ -137,10 +129,10 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
             say("note", _UNPACKED)
             data = data.unpacked(options)
         total = loop.count_steps(options, data)
-        report.summarize(model, options, total)
-        stop_tokens = data.train.corpus.stop_tokens
-        generation = ending.stop_at_(model.module, stop_tokens)
-        say("warning", *ending.find_unlearnable(model.module, stop_tokens, tokenizer))
+        progress.summarize(model, options, total)
+        stops = data.train.corpus.stop_tokens
+        generation = stop_tokens.stop_at_(model.module, stops)
+        say("warning", *stop_tokens.find_unlearnable(model.module, stops, tokenizer))
 
         stepper = Stepper(model, options)
 
@@ -158,10 +150,10 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         outputs.write_config()
         with (
             stopping.deferred(parent) as stepper.poll,
-            report.Progress(folder, options, start, total, remote) as progress,
+            progress.Progress(folder, options, start, total, remote) as log,
         ):
-            loop.train(stepper, data, outputs, progress, generate, start)
+            loop.train(stepper, data, outputs, log, generate, start)
         kinds = outputs.export_all(total)
         say("saved", *(str(options.out / kind) for kind in kinds))
         with folder.writing():
-            report.conclude(folder)
+            progress.conclude(folder)

@@ -8,8 +8,8 @@ import sys
 import torch
 
 from shardq import finetune
-from shardq.finetune import stopping
-from shardq.finetune.options import parse
+from shardq.finetune.run import stopping
+from shardq.finetune.settings.options import parse
 
 
 def main() -> int:

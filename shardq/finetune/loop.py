@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 
 from shardq.data import batches
-from shardq.finetune import memory
 from shardq.finetune.console import say
-from shardq.finetune.data import Data
-from shardq.finetune.options import Options
-from shardq.finetune.outputs import Outputs
-from shardq.finetune.report import Progress
-from shardq.finetune.step import Stepper, learning_rate
-from shardq.finetune.stopping import Stopped
+from shardq.finetune.report.progress import Progress
+from shardq.finetune.run.outputs import Outputs
+from shardq.finetune.run.step import Stepper, learning_rate
+from shardq.finetune.run.stopping import Stopped
+from shardq.finetune.settings.options import Options
+from shardq.finetune.setup import memory
+from shardq.finetune.setup.data import Data
 
 
 def count_steps(options: Options, data: Data) -> int:

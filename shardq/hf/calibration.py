@@ -22,7 +22,7 @@ from transformers.utils.logging import tqdm
 from shardq import _world
 from shardq._compat.torch_internals import instances, transient_buffers
 from shardq.hf import tree
-from shardq.hf.catalog import Entry
+from shardq.hf.load.catalog import Entry
 from shardq.parallel import shards
 from shardq.quantize import convert
 from shardq.quantize.batches import Batch

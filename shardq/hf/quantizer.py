@@ -20,7 +20,7 @@ from shardq._compat import transformers_internals
 from shardq._compat.transformers_internals import ConversionOps
 from shardq.format import FORMAT_VERSION, LATEST_VERSION, RowFormat
 from shardq.hf import trainers
-from shardq.hf.experts import use_grouped_experts_
+from shardq.hf.optimize.experts import use_grouped_experts_
 from shardq.kernels import ops
 from shardq.quantize import convert, loading
 from shardq.tensor.nf4 import NF4Tensor, own_rows

@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from shardq._compat import transformers_internals
-from shardq.hf import adapters, late_adapters, tree
-from shardq.hf.experts import expert_layers, stack_names, use_grouped_experts_
+from shardq.hf import tree
+from shardq.hf.adapters import late_adapters, lora_weights
+from shardq.hf.optimize.experts import expert_layers, stack_names, use_grouped_experts_
 from shardq.parallel import experts, fsdp, precision
 from shardq.parallel.units import gather_units
 from shardq.tensor.nf4 import NF4Tensor
@@ -46,7 +47,7 @@ def arrange(
         return
 
     whole = exact
-    copies = [module for _, module in adapters.trained_copies(base)]
+    copies = [module for _, module in lora_weights.trained_copies(base)]
     if replicate_adapter:
         whole, copies = {*exact, *trained, *fsdp.small_vectors(model, options)}, []
     if expert_parallel > 1:
@@ -76,7 +77,7 @@ def arrange(
 
 def _base_modules(base: Any) -> list[tuple[str, nn.Module]]:
     """The stock model's modules, and the copies of them that PEFT trains."""
-    copies = adapters.trained_copies(base)
+    copies = lora_weights.trained_copies(base)
     inside = (found for name, copy in copies for found in tree.base_layers(copy, name))
     return [*tree.base_layers(base), *inside]
 

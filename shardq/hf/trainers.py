@@ -23,7 +23,8 @@ from torch.distributed.tensor import DTensor
 
 from shardq._compat import torch_internals, transformers_internals
 from shardq.hf import sharding, tree
-from shardq.parallel import precision, release, shards
+from shardq.parallel import precision, shards
+from shardq.parallel.replicas import release
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

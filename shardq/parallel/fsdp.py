@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
-from shardq.parallel import replicas
+from shardq.parallel.replicas import averaging
 from shardq.tensor.nf4 import NF4Tensor
 
 # Up to this size, FSDP2's host time for a vector costs more than holding it whole.
@@ -34,7 +34,7 @@ def shard(
     for unit in (*units, [model]):
         if modules := [module for module in unit if not isinstance(module, FSDPModule)]:
             fully_shard(modules, **{**options, "ignored_params": ignored or None})
-    replicas.keep_equal(model, options["mesh"], entrances)
+    averaging.keep_equal(model, options["mesh"], entrances)
 
 
 def untied(model: nn.Module, modules: Iterable[nn.Module | None]) -> list[nn.Module]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from shardq.data import records
-from shardq.data.tokens import Encoder
+from shardq.data.records import shapes
+from shardq.data.tokenize.tokens import Encoder
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(p.stem for p in FOLDER.glob("*.jinja") if not p.stem.endswith("_training"))
@@ -51,7 +51,7 @@ def encode(encoder, record):
     """The ids, the targets and the notes."""
     notes = {}
     record = {"messages": record} if isinstance(record, list) else record
-    rendered = encoder.render(records.parse(record, {}, notes), notes)
+    rendered = encoder.render(shapes.parse(record, {}, notes), notes)
     return *encoder.chat(rendered, 1 << 20), notes
 
 

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from shardq.data import batches, corpus, windows, workers
-from shardq.data.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
-from shardq.finetune import data, loop, options
-from shardq.finetune.options import SAMPLE
+from shardq.data import batches, corpus, workers
+from shardq.data.tokenize import windows
+from shardq.data.tokenize.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
+from shardq.finetune import loop
+from shardq.finetune.settings import options
+from shardq.finetune.settings.options import SAMPLE
+from shardq.finetune.setup import data
 from tests.data.templates import encode, runs
 from tests.finetune import tiny
 

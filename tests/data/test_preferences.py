@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardq.data import pairs, prompts
-from shardq.data.tokens import Encoder, add_tokens_
-from shardq.finetune import data, options, samples
+from shardq.data.tokenize.tokens import Encoder, add_tokens_
+from shardq.finetune.report import samples
+from shardq.finetune.settings import options
+from shardq.finetune.setup import data
 from tests.finetune import tiny
 
 

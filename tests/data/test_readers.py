@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardq.data import files, readers, records, sources
-from shardq.data.messages import Message
-from shardq.data.records import Chat
+from shardq.data.read import files, readers, sources
+from shardq.data.records import shapes
+from shardq.data.records.messages import Message
+from shardq.data.records.shapes import Chat
 from shardq.data.remarks import Remarks, blame
 
 PAIRS = [("Où est-ce, ici?", 'Là; "tout" près\nd\'ici'), ("2 + 2", "4")]
@@ -33,7 +34,7 @@ def turns(prompt, answer):
 
 
 def parse(record, **columns):
-    return records.parse(record, columns, {})
+    return shapes.parse(record, columns, {})
 
 
 def load(path, content=None, remarks=None, **columns):

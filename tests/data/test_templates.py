@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardq.data import records
-from shardq.data.template import Template, with_fixed_date
-from shardq.data.tokens import Encoder
+from shardq.data.records import shapes
+from shardq.data.tokenize.template import Template, with_fixed_date
+from shardq.data.tokenize.tokens import Encoder
 from tests.data.templates import (
     BAR,
     CHATS,
@@ -47,7 +47,7 @@ def decode(name, ids):
 def stock(name, messages, tools=None, **settings):
     """The template's rendering, with messages in the form that it takes."""
     template = Template(tokenizer_for(name), source(name), bool(tools), {})
-    chat = records.parse({"messages": [*messages, assistant("unused")]}, {}, {})
+    chat = shapes.parse({"messages": [*messages, assistant("unused")]}, {}, {})
     return template.render(chat.messages[:-1], tools, **settings)
 
 
@@ -366,7 +366,7 @@ def test_a_records_own_settings_reach_the_template():
     record = {**CHATS["one turn"], "chat_template_kwargs": settings}
     assert learned("qwen3", record) == ["High.<|im_end|>"]
     assert encode(encoder_for("qwen3"), record)[2] == {
-        records.UNUSED: ["colour in chat_template_kwargs"]
+        shapes.UNUSED: ["colour in chat_template_kwargs"]
     }
 
 
@@ -389,7 +389,7 @@ def test_unused_fields_of_calls_and_parts_are_counted():
     parts = [{"type": "text", "text": "Looking.", "weight": 0, "annotations": []}]
     calls = [{"id": "call00001", "type": "function", "name": "gauge", "kwargs": {"port": "Oslo"}}]
     notes = encode(encoder_for("qwen2_5"), [user("Tide?"), assistant(parts, tool_calls=calls)])[2]
-    assert notes == {records.UNUSED: ["weight in a part of a message", "kwargs in a tool call"]}
+    assert notes == {shapes.UNUSED: ["weight in a part of a message", "kwargs in a tool call"]}
 
 
 @pytest.mark.parametrize(("name", "lost"), [("gemma4", ["tool arguments"]), ("qwen2_5", None)])

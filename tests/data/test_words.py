@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, traine
 from tokenizers import pre_tokenizers as steps
 from transformers import Qwen2Tokenizer
 
-from shardq.data import words
-from shardq.data.tokens import load_tokenizer
+from shardq.data.tokenize import words
+from shardq.data.tokenize.tokens import load_tokenizer
 
 BY_CASE = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'ll)?|\p{L}+|\p{N}{1,3}"

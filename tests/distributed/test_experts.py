@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import shardq
 from shardq import NF4Tensor, _world
-from shardq.hf.experts import expert_layers
+from shardq.hf.optimize.experts import expert_layers
 from shardq.parallel import shards
 from tests.hf import mixtures, tiny
 

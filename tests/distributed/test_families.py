@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 
 import shardq
 from shardq import NF4Tensor, _world
-from shardq.hf import targets, tree
-from shardq.hf.build import dense_model
+from shardq.hf import tree
+from shardq.hf.adapters import targets
+from shardq.hf.load.build import dense_model
 from shardq.parallel import shards
 from tests.hf import families, tiny
 

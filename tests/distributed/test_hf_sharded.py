@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
 from shardq import _world
-from shardq.hf import files, tree
+from shardq.hf import tree
+from shardq.hf.formats import files
 from tests.checks import slow_on_cpu
 from tests.hf import tiny
 

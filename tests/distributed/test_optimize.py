@@ -12,7 +12,7 @@ import shardq
 from benchmarks.models import CountingAllGather
 from shardq import _world
 from shardq._compat.torch_internals import fsdp_unit_of
-from shardq.hf.optimize import optimized_parts
+from shardq.hf.optimize.api import optimized_parts
 from shardq.parallel import shards
 from shardq.training import budget
 from tests.checks import relative_error, slow_on_cpu

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 import shardq
 from shardq._compat.torch_internals import plain_name
-from shardq.parallel import release, shards
+from shardq.parallel import shards
+from shardq.parallel.replicas import release
 from tests.distributed.test_hf_sharded import assert_sharded, saved, unsharded  # noqa: F401
 from tests.hf import tiny
 

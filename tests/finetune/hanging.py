@@ -5,7 +5,7 @@ import sys
 import time
 
 from shardq.finetune import main
-from shardq.finetune.step import Stepper
+from shardq.finetune.run.step import Stepper
 
 train = Stepper.train
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardq.finetune.step import Stepper
+from shardq.finetune.run.step import Stepper
 from tests.finetune.tiny import metrics
 
 STEPS = 24

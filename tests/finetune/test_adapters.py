@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardq import from_pretrained
 from shardq.finetune import main
-from shardq.finetune.options import SAMPLE
+from shardq.finetune.settings.options import SAMPLE
 from tests.checks import slow_on_cpu
 from tests.finetune import tiny
 from tests.finetune.runs import interfere, snapshot

@@ -11,8 +11,9 @@ import time
 import psutil
 import pytest
 
-from shardq.finetune import main, watch
-from shardq.finetune.watch import Judge, Pulse
+from shardq.finetune import main
+from shardq.finetune.run import watch
+from shardq.finetune.run.watch import Judge, Pulse
 from tests.checks import slow_on_cpu
 from tests.finetune.runs import assert_same_run, interfere, wait_for_step
 from tests.finetune.tiny import metrics

@@ -12,8 +12,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardq.finetune import main, memory
-from shardq.finetune.step import Stepper
+from shardq.finetune import main
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.setup import memory
 from tests.finetune import tiny
 from tests.finetune.runs import STEPS, assert_same_run, interfere, snapshot, wait_for_step
 from tests.finetune.tiny import metrics
@@ -240,7 +241,7 @@ def test_expandable_segments_yield_to_the_users_setting(monkeypatch, chosen):
 @pytest.mark.slow_on_cpu
 def test_allocator_is_set_before_libraries_that_start_cuda_are_imported():
     script = (
-        "import sys, shardq.finetune.memory as memory\n"
+        "import sys, shardq.finetune.setup.memory as memory\n"
         "early = lambda: {'peft', 'bitsandbytes', 'transformers'} & sys.modules.keys()\n"
         "memory.use_expandable_segments = lambda: sys.exit(str(early()))\n"
         "sys.modules['shardq.finetune'].main([])"

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardq.finetune import launch, main
-from shardq.finetune.options import parse
-from shardq.finetune.outputs import config_text
+from shardq.finetune.run.outputs import config_text
+from shardq.finetune.settings.options import parse
 from tests.finetune.tiny import metrics
 
 

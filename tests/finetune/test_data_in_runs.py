@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from shardq.data import released
-from shardq.data.tokens import load_tokenizer
+from shardq.data.tokenize.tokens import load_tokenizer
 from shardq.finetune import main
 from tests.data.templates import CHATS
 from tests.finetune import tiny

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from shardq.finetune import lock, main
-from shardq.finetune.options import SAMPLE
+from shardq.finetune import main
+from shardq.finetune.run import lock
+from shardq.finetune.settings.options import SAMPLE
 from tests.finetune.runs import STEPS, interfere, snapshot
 from tests.finetune.tiny import metrics
 

@@ -12,13 +12,13 @@ from transformers import AttentionInterface, AutoConfig
 
 from shardq import _world, from_pretrained
 from shardq.data.batches import collate, count_targets
-from shardq.finetune import step
-from shardq.finetune.arrangement import build_options
-from shardq.finetune.model import Model
-from shardq.finetune.options import fit_hardware, parse
-from shardq.finetune.step import Stepper, learning_rate
-from shardq.hf import attention
-from shardq.hf import loss as model_loss
+from shardq.finetune.run import step
+from shardq.finetune.run.step import Stepper, learning_rate
+from shardq.finetune.settings.options import fit_hardware, parse
+from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.parallelism import build_options
+from shardq.hf.optimize import attention
+from shardq.hf.optimize import loss as model_loss
 from shardq.nn import loss
 from shardq.nn.attention import packed_attention
 from shardq.parallel import shards

@@ -8,8 +8,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardq import _world, export
-from shardq.finetune import data
-from shardq.finetune.step import Stepper
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.setup import data
 from shardq.parallel import shards
 from tests.data.test_preferences import turn
 from tests.finetune import tiny

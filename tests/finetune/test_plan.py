@@ -5,10 +5,11 @@ from benchmarks.contenders import Load
 from benchmarks.finetune import CASES
 from benchmarks.models import CountingAllGather, config_of
 from benchmarks.simulated import Command, options_for
-from shardq.finetune import arrangement, main
-from shardq.finetune.options import fit_hardware, parse
-from shardq.finetune.plan import Planner
-from shardq.finetune.remedies import remedies
+from shardq.finetune import main
+from shardq.finetune.settings.options import fit_hardware, parse
+from shardq.finetune.setup import parallelism
+from shardq.finetune.setup.plan import Planner
+from shardq.finetune.setup.remedies import remedies
 from shardq.parallel.shards import local
 from tests.checks import slow_on_cpu
 from tests.finetune.tiny import ROOT
@@ -16,7 +17,7 @@ from tests.finetune.tiny import ROOT
 
 @pytest.mark.parametrize("replicated", [True, False])
 def test_planned_shards_and_traffic_are_the_real_ones(monkeypatch, replicated):
-    monkeypatch.setattr(arrangement, "_MOST_REPLICATED_BYTES", replicated << 30)
+    monkeypatch.setattr(parallelism, "_MOST_REPLICATED_BYTES", replicated << 30)
     load, flags = Load(2, 32, "recompute"), "--micro-batch-size 1 --dtype fp32"
     try:
         command = Command("tiny", 3, flags)

@@ -8,8 +8,9 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 
-from shardq.finetune import inputs, main
-from shardq.finetune.step import Stepper
+from shardq.finetune import main
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.setup import inputs
 from tests.finetune.runs import STEPS, interfere, snapshot
 from tests.finetune.tiny import metrics
 

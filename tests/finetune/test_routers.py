@@ -7,7 +7,7 @@ import torch.distributed as dist
 from peft import PeftModel
 
 from shardq import _world, export
-from shardq.finetune.step import Stepper
+from shardq.finetune.run.step import Stepper
 from shardq.parallel import shards
 from tests.finetune import tiny
 from tests.finetune.test_model import load

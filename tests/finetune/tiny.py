@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from shardq.finetune.options import SAMPLE
+from shardq.finetune.settings.options import SAMPLE
 
 ROOT = Path(__file__).parents[2]
 CHATML = (

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 import shardq
 from shardq import _world
-from shardq.hf import build
+from shardq.hf.load import build
 from tests.hf import tiny
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardq
 from shardq.format import NF4_VALUES
-from shardq.hf import stream
+from shardq.hf.load import stream
 from tests.hf import tiny
 
 bitsandbytes = pytest.importorskip("bitsandbytes")

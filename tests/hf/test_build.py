@@ -8,8 +8,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 import shardq
-from shardq.hf import build
-from shardq.parallel.census import Census
+from shardq.hf.load import build
+from shardq.parallel.replicas.unmanaged import UnmanagedParameters
 from tests.hf import tiny
 
 
@@ -31,7 +31,7 @@ def test_only_packed_weights_and_ends_are_sharded(saved, eight_fake_ranks, devic
     tokens = tiny.TOKENS.to(device)
     model(tokens, labels=tokens).loss.backward()
     model.zero_grad()
-    monkeypatch.setattr(Census, "_take", lambda _: pytest.fail("walked the model again"))
+    monkeypatch.setattr(UnmanagedParameters, "_take", lambda _: pytest.fail("walked it again"))
     model(tokens, labels=tokens).loss.backward()
     assert all(type(p.grad) is torch.Tensor for p in model.parameters() if p.requires_grad)
 

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
-from shardq.hf.experts import expert_layers
-from shardq.hf.targets import completed
+from shardq.hf.adapters.targets import completed
+from shardq.hf.optimize.experts import expert_layers
 from tests.hf import mixtures, tiny
 
 

@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import AutoModelForCausalLM, Gemma3ImageProcessorPil
 
 import shardq
-from shardq.hf import merging, writer
+from shardq.hf.exports import merging, writer
 from tests.hf import calibrated, families, tiny
 
 ADAPTERS = [

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import shardq
-from shardq.hf.experts import expert_layers, watch_choices
-from shardq.hf.optimize import optimized_parts
+from shardq.hf.optimize.api import optimized_parts
+from shardq.hf.optimize.experts import expert_layers, watch_choices
 from shardq.training import budget
 from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny

@@ -10,8 +10,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Chunk, Transpose, WeightConverter
 
 import shardq
-from shardq.hf import catalog, stream
-from shardq.hf.experts import use_grouped_experts_
+from shardq.hf.load import catalog, stream
+from shardq.hf.optimize.experts import use_grouped_experts_
 from tests.hf import tiny
 
 

@@ -13,8 +13,8 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
-from shardq.hf import attention, fused, loss
-from shardq.hf.optimize import optimized_parts
+from shardq.hf.optimize import attention, fused, loss
+from shardq.hf.optimize.api import optimized_parts
 from shardq.nn import lora
 from shardq.training import blocks, budget
 from tests.checks import relative_error, slow_on_cpu

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 import shardq
-from shardq.hf import stream
-from shardq.hf.build import build, dense_model
-from shardq.hf.packing import packings
+from shardq.hf.load import stream
+from shardq.hf.load.build import build, dense_model
+from shardq.hf.load.packing import packings
 from shardq.tensor.packing import Packing
 from tests.hf import published, tiny
 

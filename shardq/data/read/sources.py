@@ -1,0 +1,121 @@
+"""What a name after --data stands for: a file, the files of a folder, or a hub data set."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardq.data.read.files import KINDS, File, digest, kind_of
+from shardq.data.remarks import Remarks
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,3}")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])")
+# A data set's card can say how to read its files, which only `datasets` follows.
+_READING_OPTIONS = ("field", "names", "column_names", "skiprows", "quoting", "escapechar")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """One that the `datasets` package has loaded."""
+
+    name: str
+    records: Any
+
+
+Part = File | DataSet
+
+
+def resolve(source: str, remarks: Remarks) -> list[Part]:
+    path, known = Path(source), kind_of(source) in KINDS
+    if path.is_dir():
+        return _folder(path, remarks)
+    if not path.exists():
+        if not known and _HUB_NAME.fullmatch(source):
+            return _hub(source)
+        raise FileNotFoundError(f"{source}: no such file (a hub data set is named OWNER/NAME)")
+    if not known:
+        raise ValueError(f"{source}: unknown file type; save it as one of {', '.join(KINDS)}")
+    return [File(source, path)]
+
+
+def identity(part: Part) -> list[Any]:
+    """A value that changes whenever the records of `part` do."""
+    if isinstance(part, File):
+        return [part.name, digest(part.path)]
+    # A slice of a split shares the split's files, and differs in its name.
+    files = [digest(Path(file["filename"])) for file in part.records.cache_files]
+    return [part.name, len(part.records), files]
+
+
+def _folder(root: Path, remarks: Remarks) -> list[Part]:
+    parts: list[Part] = []
+    for where, folders, names in os.walk(root, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        if "state.json" in names and "dataset_info.json" in names:  # Written by save_to_disk.
+            parts.append(_saved(where))
+            folders.clear()
+            continue
+        for name in sorted(names):
+            path = Path(where, name)
+            if kind_of(name) in KINDS and not _ABOUT_THE_DATA.match(name) and name[0] != ".":
+                if name != "dataset_dict.json":
+                    parts.append(File(str(path), path))
+            elif name[0] != ".":
+                remarks.add("file", "skipped: not data, or of an unknown type", str(path))
+
+    def is_named(split: re.Pattern[str], part: Part) -> bool:
+        return bool(split.search(str(Path(part.name).relative_to(root)).lower()))
+
+    if any(is_named(_TRAIN, part) for part in parts):
+        for part in [p for p in parts if is_named(_HELD_OUT, p) and not is_named(_TRAIN, p)]:
+            remarks.add("file", "skipped: named as a split for testing", part.name)
+            parts.remove(part)
+    if not parts:
+        raise ValueError(f"{root}: the folder holds no file of the types {', '.join(KINDS)}")
+    return parts
+
+
+def _datasets(source: str) -> Any:
+    try:
+        import datasets
+    except ImportError as error:
+        raise ImportError(
+            f"{source} is not a file; to read it as a data set, run `pip install datasets`"
+        ) from error
+    return datasets
+
+
+def _saved(folder: str) -> DataSet:
+    datasets = _datasets(folder)
+    try:
+        return DataSet(folder, datasets.load_from_disk(folder))
+    except (ValueError, KeyError, OSError) as error:
+        raise ValueError(
+            f"{folder}: the saved data set is damaged ({error}); save it again"
+        ) from error
+
+
+def _hub(source: str) -> list[Part]:
+    datasets = _datasets(source)
+    name, *rest = re.split(r":(?![^\[]*\])", source)  # A split may end in a slice, as [:100].
+    split = rest.pop() if rest else "train"
+    try:
+        builder = datasets.load_dataset_builder(name, *rest)
+        urls = [str(url) for url in (builder.config.data_files or {}).get(split, ())]
+        # `datasets` guesses the types in text files, and would turn the answer 007 into 7.
+        plain = builder.name in ("csv", "json") and all(kind_of(url) in KINDS for url in urls)
+        if urls and plain and not any(getattr(builder.config, o, None) for o in _READING_OPTIONS):
+            paths = datasets.DownloadManager().download(urls)
+            names = [f"{source}/{url.rpartition('/')[2]}" for url in urls]
+            return [File(name, Path(path)) for name, path in zip(names, paths, strict=True)]
+        return [DataSet(source, datasets.load_dataset(name, *rest, split=split))]
+    except Exception as error:  # Its errors share no base class with those of its HTTP client.
+        reason = f"{error}: {error.__cause__}" if error.__cause__ else error
+        raise ValueError(
+            f"{source} is not a file, and cannot be loaded as a hub data set: {reason}"
+        ) from error

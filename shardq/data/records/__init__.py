@@ -1,0 +1,1 @@
+"""From raw records to texts, chats and preferences."""

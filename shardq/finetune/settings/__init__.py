@@ -1,0 +1,1 @@
+"""A run's settings, as flags, as YAML and in `run.json`."""

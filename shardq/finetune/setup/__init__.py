@@ -1,0 +1,1 @@
+"""From settings to a model, data and a memory plan."""

@@ -1,0 +1,107 @@
+"""Reading what a run starts from, short of the weights: the config, the tokenizer and the data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.utils import (
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    CONFIG_NAME,
+    cached_file,
+    extract_commit_hash,
+)
+
+from shardq import _world
+from shardq.checkpoint.folder import sha256
+from shardq.finetune import loop
+from shardq.finetune.console import say
+from shardq.finetune.settings.options import Options, fit_model
+from shardq.finetune.settings.record import Record
+from shardq.finetune.setup import stop_tokens
+from shardq.finetune.setup.adapter import adapter_for, stored_folder
+from shardq.finetune.setup.data import Data, prepare, released_fingerprint, tokenizer_for
+from shardq.hf.formats.schemes import saved_format
+
+
+def read_config(options: Options) -> tuple[Any, Options]:
+    config = AutoConfig.from_pretrained(options.model)
+    saved_format(config)  # Refuses a format that cannot be read, before any weight is fetched.
+    if config.is_encoder_decoder and options.first_version > 1:
+        raise ValueError(
+            f"{options.model} has an encoder and a decoder, but the command trains models that "
+            "continue text; load it with shardq.from_pretrained, and use your own trainer"
+        )
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return config, fit_model(options, positions)
+
+
+def check_installed(options: Options) -> None:
+    if options.optimizer == "adamw-8bit" and not find_spec("bitsandbytes"):
+        raise ImportError("--optimizer adamw-8bit needs bitsandbytes: pip install bitsandbytes")
+
+
+def read_tokenizer(options: Options) -> tuple[Any, Options]:
+    tokenizer, added = tokenizer_for(options)
+    return tokenizer, replace(options, new_tokens=tuple(added))
+
+
+def revision(model: str) -> str | None:
+    """The hub's commit that was read; None for a folder of the user's."""
+    return extract_commit_hash(cached_file(model, CONFIG_NAME, local_files_only=True), None)
+
+
+def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
+    with _world.together():
+        end_tokens = stop_tokens.end_tokens(options.model, config, tokenizer)
+        adapter = adapter_for(options, config)  # A mistyped target should not wait for the data.
+    say("note", *adapter.notes)
+    adds_end_token = options.first_version > 1
+    data = prepare(options, tokenizer, end_tokens if adds_end_token else ())
+    largest = max(data.train.corpus.largest_id, data.held_out.corpus.largest_id)
+    if largest >= (adapter.vocab_size or config.get_text_config().vocab_size):
+        raise ValueError(
+            f"the data holds the token {tokenizer.decode([largest])!r}, for which {options.model} "
+            "has no embedding; remove it from the data or the chat template"
+        )
+    say("data", *data.describe(tokenizer, options.seq_len))
+    say(
+        "stop",
+        *stop_tokens.describe(data.train.corpus.stop_tokens, end_tokens, tokenizer, adds_end_token),
+    )
+    return data
+
+
+def describe_run(options: Options, config: Any, data: Data) -> Record:
+    return Record.of(
+        options,
+        config,
+        adapter=options.adapter and _adapter_fingerprint(options.adapter),
+        data=data.fingerprint,
+        eval_data=data.held_out.corpus.fingerprint if options.eval_data else None,
+        steps=loop.count_steps(options, data),
+    )
+
+
+def _adapter_fingerprint(source: str) -> str:
+    """Preferences are learned against these values, so a resumed run must find the same ones."""
+
+    def compute() -> str:
+        return sha256(Path(stored_folder(source), ADAPTER_SAFE_WEIGHTS_NAME))[:16]
+
+    return _world.gather(
+        _world.together_without_timeout(lambda: "" if _world.rank() else compute())
+    )[0]
+
+
+def former_fingerprint(
+    options: Options, tokenizer: Any, data: Data, resumed: Record | None
+) -> str | None:
+    """The stored run's fingerprint, if it differs only because the data is now read better."""
+    stored = resumed.settings.get("data") if resumed and resumed.version == 1 else None
+    if stored in (None, data.fingerprint) or released_fingerprint(options, tokenizer) != stored:
+        return None
+    return stored

@@ -1,0 +1,187 @@
+"""The sharded, adapted model as a function from a micro-batch to its loss."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from shardq import _world
+from shardq._compat.transformers_internals import attention_name
+from shardq.data.batches import IGNORED, MicroBatch, collate
+from shardq.finetune.run.routers import Routers
+from shardq.finetune.settings.options import Options
+from shardq.finetune.setup.parallelism import build_options
+from shardq.hf import from_pretrained
+from shardq.hf.optimize import recurrent, token_rows
+from shardq.hf.optimize.api import optimize_, optimized_parts
+from shardq.parallel import shards
+
+_PROBE_TOKENS = 4
+
+
+def load_model(options: Options, config: Any, device: torch.device) -> Model:
+    return Model(load_module(options, config, device), options, device)
+
+
+def load_module(options: Options, config: Any, device: torch.device) -> Any:
+    keywords = build_options(options, config, device)
+    keywords["adapter"] = options.adapter
+    return from_pretrained(options.model, device=device, seed=options.seed, **keywords)
+
+
+def _droppers(module: nn.Module) -> list[nn.Module]:
+    """The adapter's dropouts with their layers, since DoRA asks the layer whether it trains."""
+    return [
+        part
+        for layer in module.modules()
+        if isinstance(layer, LoraLayer)
+        for dropout in layer.lora_dropout.values()
+        if isinstance(dropout, nn.Dropout)
+        for part in (layer, dropout)
+    ]
+
+
+@contextmanager
+def _training(modules: list[nn.Module]) -> Iterator[None]:
+    """Put `modules` in training mode, but not their children."""
+    for module in modules:
+        module.training = True
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = False
+
+
+class Model:
+    def __init__(self, module: Any, options: Options, device: torch.device) -> None:
+        """Finish setting up `module`, which was built with `build_options`. Runs collectives."""
+        # Evaluation mode turns the base's own dropout off, for good.
+        self.module, self.device = module.eval(), device
+        self._base = module.get_base_model()
+        if isinstance(self._base.get_output_embeddings(), LoraLayer) and not options.adapter:
+            raise ValueError(
+                "the output head takes no adapter; remove it from --lora-targets, or train it "
+                "whole with --train-modules"
+            )
+        token_rows.use_row_lookup_(self._base)
+        self._droppers = _droppers(module)
+        self._is_recurrent = recurrent.take_boundaries_(self._base)
+        self.routers = Routers(self._base, device)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "shardq leaves")  # The summary says the same.
+            self._optimize(options, compile=False)  # The probes' shapes are not worth compiling.
+            self.chunked = self._gives_no_logits()
+        self.packs = options.pack and not self._leaks()  # Whether samples may share a sequence.
+        shards.reshard(module)  # A probe with no backward leaves the root's weights gathered.
+        self._optimize(options, options.compile)
+        torch.cuda.empty_cache()  # What loading left cached on other streams is never reused.
+
+    def _optimize(self, options: Options, compile: bool | None) -> None:
+        settings: dict[str, Any] = {"activations": options.activations, "compute": options.compute}
+        self.parts = optimized_parts(optimize_(self.module, compile=compile, **settings))
+        if options.attention == "sdpa":
+            self._base.set_attn_implementation(options.attention)
+        self.attention = attention_name(self._base.config)
+
+    def loss(self, batch: MicroBatch, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The targets' summed cross-entropy, or else `of` their log-probabilities in order."""
+        if self.chunked:
+            output = self._forward(batch, with_labels=True, loss_of_log_probs=of)
+            return self.routers.without_added_loss(output)
+        logits = self._forward(batch, with_labels=False).logits.flatten(0, 1)[:-1]
+        targets = batch.labels.flatten()[1:]
+        losses = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
+        return of(-losses[targets != IGNORED]) if of else losses.sum()
+
+    @contextmanager
+    def dropping(self, *seed: int) -> Iterator[None]:
+        """Turn the adapter's dropout on, with masks that follow from `seed` alone."""
+        if not self._droppers:
+            yield
+            return
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), _training(self._droppers):
+            number = int(np.random.RandomState(seed).randint(1 << 62, dtype=np.int64))
+            (torch.cuda if gpus else torch.default_generator).manual_seed(number)
+            yield
+
+    def computing_as_in_training(self, wanted: bool) -> AbstractContextManager[None]:
+        """Let a pass with no gradients round as a training pass does, in 8 bits if that does."""
+        fused = (m for m in self.module.modules() if wanted and "_shardq_fused" in vars(m))
+        return _training(
+            [module for module in fused if not getattr(module, "attention_dropout", 0)]
+        )
+
+    def generate(self, prompts: Sequence[list[int]], count: int, end_token: int) -> list[list[int]]:
+        """Each prompt's greedy reply, without the token that ended it."""
+        width, ends = max(map(len, prompts)), self._base.generation_config.eos_token_id
+        ends = np.ravel(end_token if ends is None else ends).tolist()
+        ids = torch.tensor([[end_token] * (width - len(p)) + p for p in prompts])
+        mask = torch.arange(width) >= torch.tensor([[width - len(p)] for p in prompts])
+        # Under --cpu-offload the weights are on the host, which generate warns about.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are calling .generate")
+            output = self.module.generate(
+                input_ids=ids.to(self.device),
+                attention_mask=mask.long().to(self.device),
+                max_new_tokens=count,
+                do_sample=False,
+                eos_token_id=ends,
+                pad_token_id=end_token,
+                synced_gpus=_world.size() > 1,
+                disable_compile=True,
+            )
+        return [list(takewhile(lambda t: t not in ends, row)) for row in output[:, width:].tolist()]
+
+    def _forward(self, batch: MicroBatch, with_labels: bool, **keywords: Any) -> Any:
+        inputs: dict[str, Any] = dict(vars(batch))
+        flash = "flash" in self.attention
+        if (flash or self._is_recurrent) and bool((batch.position_ids[:, 1:] == 0).any()):
+            if flash:  # transformers sees packing there only in a batch of one.
+                inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
+            if self._is_recurrent:
+                inputs[recurrent.KEYWORD] = recurrent.SampleRows(batch.position_ids)
+        if with_labels:
+            inputs |= {"num_items_in_batch": 1, "skip_logits": True}
+        else:
+            del inputs["labels"]
+        output = self.module(**inputs, use_cache=False, **self.routers.keywords(), **keywords)
+        self.routers.note_output(output)
+        return output
+
+    def _probe(self) -> MicroBatch:
+        """Two sequences of two short samples, with targets only in the very last."""
+        ids = np.arange(_PROBE_TOKENS) + 3
+        samples = [(ids + i, np.full(_PROBE_TOKENS, i == 3)) for i in range(4)]
+        return collate([samples[:2], samples[2:]]).to(self.device)
+
+    @torch.no_grad()
+    def _gives_no_logits(self) -> bool:
+        if self.parts.loss is None:
+            return False
+        return all(_world.gather(self._forward(self._probe(), with_labels=True).logits is None))
+
+    def _leaks(self) -> bool:
+        """Whether one sample's loss depends on the samples before it, as in a recurrent layer."""
+        inputs = []
+
+        def watch(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            inputs.append(args[0].detach().requires_grad_())
+            return inputs[0], *args[1:]
+
+        with self.parts.runners[0].blocks[0].register_forward_pre_hook(watch):
+            self.loss(self._probe()).backward()
+        self.module.zero_grad()
+        earlier = inputs[0].grad.flatten(0, 1)[:-_PROBE_TOKENS]
+        return any(_world.gather(bool(earlier.nan_to_num().any())))

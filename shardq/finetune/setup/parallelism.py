@@ -1,0 +1,66 @@
+"""What the flags mean for the model, the mesh and FSDP2."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+from shardq import _world
+from shardq.finetune.settings.options import Options
+from shardq.finetune.setup.adapter import adapter_for
+from shardq.hf.adapters import lora_weights
+from shardq.hf.load.build import dense_model
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# For each trained value: itself in float32, and AdamW's two moments.
+STATE_BYTES = {"adamw": 12, "adamw-8bit": 6}
+_GRADIENT_BYTES = 4
+# What a rank spends on holding the whole adapter, which saves FSDP2's host time for each tensor.
+_MOST_REPLICATED_BYTES = 1 << 30
+
+
+def model_options(options: Options, config: Any) -> dict[str, Any]:
+    """The keywords of `from_pretrained` that need no process group."""
+    adapter = adapter_for(options, config)
+    shape = {"auto_class": adapter.auto_class, "vocab_size": adapter.vocab_size}
+    adapted = lora_weights.add(dense_model(config, None, **shape), copy.deepcopy(adapter.config))
+    values = sum(p.numel() for p in adapted.parameters() if p.requires_grad)
+    whole_bytes = values * (STATE_BYTES[options.optimizer] + _GRADIENT_BYTES)
+    is_small = whole_bytes * (1 - 1 / options.shard_size) <= _MOST_REPLICATED_BYTES
+    return {
+        **shape,
+        "peft_config": adapter.config,
+        "replicate_adapter": is_small and not options.cpu_offload,
+        "dtype": DTYPES[options.dtype],
+        # Only where they differ, since a model that shardq saved has its own word on them.
+        **({"quantize_embeddings": True} if options.quantize_embeddings else {}),
+        **({"experts_along_inputs": False} if options.first_version == 1 else {}),
+    }
+
+
+def build_options(options: Options, config: Any, device: torch.device) -> dict[str, Any]:
+    """The keywords of `from_pretrained` that the flags stand for."""
+    dtype, replicas = DTYPES[options.dtype], _world.size() // options.shard_size
+    if replicas > 1:
+        shape, names = (replicas, options.shard_size), ("replicate", "shard")
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    else:
+        mesh = init_device_mesh(device.type, (options.shard_size,))
+    # The adapter is stored and reduced in fp32, and computes in `dtype` like the rest.
+    policy = MixedPrecisionPolicy(dtype, torch.float32)
+    fsdp: dict[str, Any] = {"mp_policy": policy}
+    if options.cpu_offload:
+        fsdp["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    # SDPA would drop the cap on attention scores without a word.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {
+        **model_options(options, config),
+        "mesh": mesh,
+        "expert_parallel": options.expert_parallel,
+        "fsdp_options": fsdp,
+        "attn_implementation": options.attention or ("eager" if capped else None),
+    }

@@ -1,0 +1,250 @@
+"""Memory and traffic per rank, predicted from the model's config alone."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardq.finetune.settings.options import Options
+from shardq.finetune.setup.memory import GIB
+from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options
+from shardq.hf.load.build import text_blocks, unsharded
+from shardq.hf.optimize import fused
+from shardq.hf.optimize.experts import expert_layers, stack_names
+from shardq.kernels.grouped import DECODED_BYTES
+from shardq.nn.loss import chunk_tokens
+from shardq.parallel import experts
+from shardq.tensor import NF4Tensor
+
+# cuBLAS's workspaces, one for the forward thread and one for the backward thread.
+_WORKSPACES = 64 << 20
+
+
+@dataclass
+class Plan:
+    resident: dict[str, int]
+    moments: dict[str, dict[str, int]]  # What else is alive at each candidate for the peak.
+    gathered: int  # Bytes that a step's all-gathers deliver, the rank's own shard included.
+    host: int
+    routed: int  # Bytes of tokens that a step sends to other ranks' experts, if routing is even.
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {**self.resident, **max(self.moments.values(), key=lambda m: sum(m.values()))}
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+class Planner:
+    def __init__(self, config: Any, options: Options, ranks: int) -> None:
+        self._options, self._ranks, self._config = options, ranks, config.get_text_config()
+        self._width = DTYPES[options.dtype].itemsize
+        adapter = model_options(options, config)
+        self._replicated = adapter.pop("replicate_adapter")
+        self._model = unsharded(config, **adapter)
+        self._blocks = text_blocks(self._model.get_base_model())
+        self._largest = max(self._blocks, key=lambda b: sum(p.numel() for p in b.parameters()))
+        fused.fuse_(self._model)
+        self._fused = fused.is_fused(self._largest)
+        stacks = {layer.experts: stack_names(layer.experts) for layer in expert_layers(self._model)}
+        experts.check_sizes(stacks, options.shard_size, options.expert_parallel)
+        # What expert parallelism takes out of its block: stacks are spread, biases stay whole.
+        self._spread_layers = list(stacks) if options.expert_parallel > 1 else []
+        self._spread = {p for module in self._spread_layers for p in module.parameters()}
+
+    def under(self, options: Options) -> Planner:
+        """The same model with other memory flags, which spares building it again."""
+        other = copy.copy(self)
+        other._options, other._width = options, DTYPES[options.dtype].itemsize
+        other._replicated = self._replicated and not options.cpu_offload
+        return other
+
+    def plan(self, packed: bool = True) -> Plan:
+        """For NF4 weights, or for the same job with the base left in 16 bits."""
+        options, model, shards = self._options, self._model, self._options.shard_size
+
+        def gathered(parameters: Iterable[nn.Parameter]) -> int:
+            moved = (p for p in parameters if not self._stays_whole(p))
+            return sum(self._gathered_over(p) * self._shard_bytes(p, packed) for p in moved)
+
+        everything = list(model.parameters())
+        adapter = sum(self._shard_bytes(p, packed) for p in everything if p.requires_grad)
+        frozen = sum(self._shard_bytes(p, packed) for p in everything) - adapter
+        adapter = adapter * 4 // self._width
+        blocks = [gathered(block.parameters()) for block in self._blocks]
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        ends = [] if head.weight is embedding.weight else [embedding, head]
+        end_sizes = [gathered(end.parameters()) for end in ends]
+        root = gathered(everything) - sum(blocks) - sum(end_sizes)
+        head_bytes = max(end_sizes, default=0)
+
+        tokens = options.micro_batch_size * options.sequence_tokens
+        passes = math.ceil(math.ceil(options.batch_size / self._ranks) / options.micro_batch_size)
+        hidden = tokens * self._config.hidden_size * self._width
+        kept, working = (tokens * count for count in self._block_bytes_per_token())
+        inputs = len(blocks) * hidden
+        saved = {"keep": len(blocks) * kept, "offload": 2 * hidden}.get(options.activations, inputs)
+        if options.activations == "keep":
+            working -= kept
+        vocabulary = head.weight.shape[0]
+        logits = self._width * vocabulary * min(chunk_tokens(vocabulary), tokens)
+        if packed and isinstance(head.weight, NF4Tensor):
+            logits += self._width * head.weight.numel()
+        decoded = self._decoded_bytes() * packed
+        # The grouped product copies the experts' factors, and their gradients.
+        wrappers = (layer.outermost for layer in expert_layers(self._largest))
+        factors = sum(p.numel() for m in wrappers for p in m.parameters() if p.requires_grad)
+        working += 2 * self._width * factors
+
+        trained = adapter * STATE_BYTES[options.optimizer] // 4
+        state = {"weight shards": frozen, "adapter and optimizer": trained}
+        gradients = 0 if options.cpu_offload else adapter
+        # Until a step's last pass, a sharded adapter's gradients are whole.
+        earlier = gradients * (passes > 1) * (1 if self._replicated else shards)
+        gradients = max(gradients, earlier)
+
+        def in_block(saved: int, gradients: int) -> dict[str, int]:
+            # A gather lands in one buffer and is copied out to a second, so two blocks are alive.
+            return {
+                "adapter gradients": gradients,
+                "gathered weights": root + 2 * max(blocks) + decoded,
+                "saved activations": saved,
+                "working memory": working + _WORKSPACES,
+            }
+
+        def at_head(weights: int, working: int) -> dict[str, int]:
+            return {
+                "adapter gradients": earlier,
+                "gathered weights": root + weights,
+                "saved activations": saved,
+                "working memory": working + _WORKSPACES,
+            }
+
+        moments = {
+            "gathering the head": at_head(2 * head_bytes, 2 * hidden),
+            "loss": at_head(head_bytes, logits + 4 * hidden),
+            "last block's backward": in_block(saved, earlier),
+            "first block's backward": in_block(
+                min(saved, kept) * (options.activations == "keep"), gradients
+            ),
+        }
+        host = inputs * (options.activations == "offload")
+        host += adapter * (options.dpo_beta is not None)  # The reference's values.
+        if options.cpu_offload:
+            state, host = {}, host + sum(state.values()) + adapter
+        traffic = passes * (root + sum(end_sizes) + 2 * sum(blocks))
+        if options.dpo_beta is not None:  # The reference's forward.
+            traffic += passes * (root + sum(end_sizes) + sum(blocks))
+        return Plan(state, moments, traffic * (shards > 1), host, passes * self._routed(hidden))
+
+    def _decoded_bytes(self) -> int:
+        """The most of a block's weights that is decoded at once."""
+        weights = [p for p in self._largest.parameters() if isinstance(p, NF4Tensor)]
+        sizes = sorted(weight.numel() for weight in weights if weight.dim() == 2)
+        # Fused blocks decode gate and up together.
+        linear = sum(sizes[-1 - self._fused :]) * (1 if self._options.compute else self._width)
+        stacks = [self._width * weight.numel() for weight in weights if weight.dim() == 3]
+        return max([linear, *(min(size, DECODED_BYTES) for size in stacks)])
+
+    def _routed(self, hidden_bytes: int) -> int:
+        """In a pass. A token goes to a rank once, however many of its experts are there."""
+        ranks, options = self._options.expert_parallel, self._options
+        others = (ranks - 1) * (1 - (1 - 1 / ranks) ** self._experts_a_token())
+        # There and back, in forward and in backward. Recomputing needs only the way there.
+        trips = 4 + (options.activations != "keep") + 2 * (options.dpo_beta is not None)
+        return round(len(self._spread_layers) * trips * others * hidden_bytes)
+
+    def _experts_a_token(self) -> int:
+        names = ("num_experts_per_tok", "top_k_experts")
+        return next(filter(None, (getattr(self._config, name, None) for name in names)), 0)
+
+    def _stays_whole(self, parameter: torch.Tensor) -> bool:
+        if self._replicated and (
+            self._ranks == 1 or parameter.requires_grad or parameter.dim() < 2
+        ):
+            return True
+        return parameter in self._spread and not isinstance(parameter, NF4Tensor)
+
+    def _gathered_over(self, parameter: torch.Tensor) -> int:
+        """The ranks whose shards of it are gathered. None, if it is used where it lies."""
+        options = self._options
+        if parameter not in self._spread:
+            return options.shard_size
+        ranks = options.shard_size // options.expert_parallel
+        return ranks if ranks > 1 or options.cpu_offload else 0
+
+    def _shard_bytes(self, parameter: torch.Tensor, packed: bool) -> int:
+        """As gathered: in the compute type, and padded to whole rows on every rank."""
+        is_packed = packed and isinstance(parameter, NF4Tensor)
+        total = parameter.packed.numel() if is_packed else parameter.numel() * self._width  # type: ignore[attr-defined]
+        if self._stays_whole(parameter):
+            return total
+        rows = len(parameter)
+        return total // rows * math.ceil(rows / self._options.shard_size)
+
+    def _block_bytes_per_token(self) -> tuple[int, int]:
+        """What a gated block saves for backward, and the most that its backward holds at once."""
+        config, width = self._config, self._width
+        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        if chosen := self._experts_a_token():
+            inner = chosen * (getattr(config, "moe_intermediate_size", None) or inner)
+        attention = heads and 4 * heads * (getattr(config, "head_dim", None) or hidden // heads)
+        if self._fused:
+            keys = getattr(config, "num_key_value_heads", None) or heads
+            joint = attention // 4 * (heads + 2 * keys) // heads  # Queries, keys and values.
+            normed = any(name.endswith("q_norm") for name, _ in self._largest.named_modules())
+            kept = width * (3 * inner + joint * (1 + normed) + attention // 4 + 4 * hidden)
+            # The gate's backward holds one more tensor of the MLP's width, and writes two.
+            return kept, kept + width * (2 * inner + hidden)
+        if self._options.compile and not self._options.compute:
+            # One fused kernel reads six tensors of the MLP's width and writes five.
+            kept = width * (5 * inner + attention + 4 * hidden)
+            return kept, kept + width * (6 * inner + 2 * hidden)
+        # Each of the two norms keeps its input in fp32 and its output.
+        kept = width * (4 * inner + attention + 2 * hidden) + 2 * 4 * hidden
+        # A token's copies for its experts, and their gradients, are never kept.
+        return kept, kept + width * (2 * inner + hidden + 2 * chosen * hidden)
+
+
+def _describe_auto(planner: Planner, options: Options) -> list[str]:
+    kept = planner.under(replace(options, activations="keep")).plan()
+    return [
+        "This is the least that --activations auto needs. It spends what else is free on speed:",
+        f"{kept.peak / GIB:.2f} GiB keeps all activations, and more keeps gathered weights.",
+    ]
+
+
+def describe(config: Any, options: Options) -> str:
+    ranks = options.plan or 1
+    planner = Planner(config, options, ranks)
+    ours, dense = planner.plan(), planner.plan(packed=False)
+    table = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
+    table["peak allocated"] = ours.peak, dense.peak
+    if ours.host:
+        table["pinned on the host"] = ours.host, dense.host
+    table["all-gathered a step"] = ours.gathered, dense.gathered
+    if ours.routed:
+        table["sent to experts a step"] = ours.routed, dense.routed
+    return "\n".join(
+        [
+            f"{options.model} on {ranks} GPU{'s' * (ranks > 1)}: "
+            f"{options.batch_size} sequences a step, {options.micro_batch_size} x "
+            f"{options.sequence_tokens} tokens at a time a rank, "
+            f"activations: {options.activations}",
+            "",
+            f"{'GiB a rank':<24}{'NF4':>10}{options.dtype:>10}",
+            *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in table.items()),
+            "",
+            "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
+            *(_describe_auto(planner, options) if options.activations == "auto" else ()),
+        ]
+    )

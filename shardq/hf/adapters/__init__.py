@@ -1,0 +1,1 @@
+"""PEFT adapters: choosing their targets, initialising them and reading stored ones."""

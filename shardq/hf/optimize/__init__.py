@@ -1,0 +1,1 @@
+"""`optimize_`, and the fast path that it gives a transformers model."""

@@ -1,0 +1,266 @@
+"""A causal language model's loss without its whole logits.
+
+The model's own `forward` still runs, so it adds a router's auxiliary loss and whatever else it
+adds. For one call, its head takes the targets' log-probabilities in chunks and hands on a single
+position of made-up logits, and its `loss_function` sums the log-probabilities. That happens inside
+the head because FSDP2 has the head's weight gathered only there.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from shardq._compat import torch_internals
+from shardq.hf import tree
+from shardq.hf.optimize.calls import (
+    by_keyword,
+    drop_default_cache,
+    has_stock_forward,
+    replace_forward,
+)
+from shardq.hf.optimize.token_rows import trained_rows
+from shardq.nn.loss import LogitRule, token_log_probs
+
+_IGNORED = -100
+# The made-up logits span this range on both sides, wide enough to show any cap.
+_REACH = 1000.0
+
+
+def rule_of(config: Any) -> LogitRule:
+    def setting(*names: str) -> Any:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
+    cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    return LogitRule(scale / (setting("logits_scaling") or 1.0), cap)
+
+
+def _linears_of(head: nn.Module | None) -> list[Any]:
+    """The plain layers of which one is the head: PEFT may hold a trained copy beside it."""
+    layers: list[Any] = [head]
+    if isinstance(head, TrainableTokensWrapper):
+        layer: Any = head.token_adapter
+        return [layer] if _linears_of(layer.base_layer) == [layer.base_layer] else []
+    if isinstance(head, ModulesToSaveWrapper):
+        layers = [head.original_module, *head.modules_to_save.values()]
+    plain = all(
+        isinstance(layer, nn.Linear)
+        and tree.plain_class(layer) is nn.Linear
+        and ("forward" not in vars(layer) or hasattr(layer, "_shardq_fused"))
+        for layer in layers
+    )
+    return layers if plain else []
+
+
+def _has_foreign_hook(layer: nn.Module) -> bool:
+    hooks = (getattr(hook, "func", hook) for hook in torch_internals.forward_hooks_of(layer))
+    ours = ("torch.distributed", "shardq")
+    return not all(getattr(hook, "__module__", "").startswith(ours) for hook in hooks)
+
+
+def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
+    """What each position should predict, and the value that stands for nothing."""
+    ignored, targets = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
+    if targets is None:
+        targets = F.pad(kwargs["labels"], (0, 1), value=ignored)[..., 1:]
+    return targets, ignored
+
+
+def _reads_padding(kwargs: dict[str, Any]) -> bool:
+    """Whether the loss or the other outputs depend on what padded positions compute."""
+    mask, (targets, ignored) = kwargs.get("attention_mask"), _targets_of(kwargs)
+    if not isinstance(mask, Tensor) or mask.shape != targets.shape:
+        return mask is not None
+    if kwargs.get("output_hidden_states"):
+        return True
+    return bool(((targets != ignored) & (mask.to(targets.device) == 0)).any())
+
+
+class _Call:
+    """One forward, with the head and the loss function taken over."""
+
+    def __init__(
+        self,
+        kwargs: dict[str, Any],
+        rule: LogitRule,
+        reach: float = _REACH,
+        loss_of: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.loss_of = loss_of
+        self.reach, self.reads_padding = reach, _reads_padding(kwargs)
+        self.kwargs, self.labels, self.rule = kwargs, kwargs["labels"], rule
+        targets, ignored = _targets_of(kwargs)
+        # Found now, since it waits for the GPU, which has nothing queued yet.
+        self.sources = (targets.flatten() != ignored).nonzero().flatten()
+        self.targets = targets.flatten()[self.sources]
+        self.log_probs: list[Tensor] = []
+        self.reworked: list[Tensor] = []  # The made-up logits, as the loss function got them.
+
+    def run(self, model: Any, forward: Any) -> Any:
+        head = model.get_output_embeddings()
+        with ExitStack() as undo:
+            for layer in _linears_of(head):
+                own = vars(layer).get("forward")
+                restore = (setattr, layer, "forward", own) if own else (delattr, layer, "forward")
+                undo.callback(*restore)
+                layer.forward = functools.partial(self._head, layer)
+            # After FSDP2's hook, which has to see a trained head's real output.
+            undo.enter_context(head.register_forward_hook(lambda *_: self.made_up.clone()))
+            undo.callback(setattr, model, "loss_function", model.loss_function)
+            model.loss_function = self._loss
+            return forward(**self.kwargs | {"return_dict": True})
+
+    def _head(self, layer: Any, hidden: Tensor) -> Tensor:
+        weight, bias = layer.weight, layer.bias
+        if hidden.shape[:-1].numel() != self.labels.numel():
+            raise ValueError(
+                f"The head got {tuple(hidden.shape[:-1])} positions, but the labels have shape "
+                f"{tuple(self.labels.shape)}. Give one label for each token."
+            )
+        sources, targets = self.sources.to(hidden.device), self.targets.to(hidden.device)
+        hidden = hidden.flatten(0, -2)
+        scored = hidden.index_select(0, sources)
+        rows = trained_rows(layer) if isinstance(layer, TrainableTokensLayer) else None
+        self.log_probs.append(token_log_probs(scored, weight, bias, targets, self.rule, rows))
+        ramp = torch.linspace(-1, 1, layer.out_features, device=hidden.device).view(1, 1, -1)
+        self.made_up = self.reach * ramp**3
+        trained = any(t is not None and t.requires_grad for t in (weight, bias, *(rows or ())))
+        # FSDP2 gathers a head again for the backward of whatever it returns.
+        return self.log_probs[-1] if trained else self.made_up
+
+    def _loss(self, logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
+        shifted = options.get("shift_labels")
+        shifts_alike = labels is self.labels and (
+            shifted is None or shifted is self.kwargs.get("shift_labels")
+        )
+        self.reworked.append(logits if shifts_alike else logits[..., :0])
+        if self.loss_of is not None:
+            return self.loss_of(self.log_probs[-1])
+        count = self.kwargs.get("num_items_in_batch")
+        count = len(self.targets) if count is None else count
+        total = -self.log_probs[-1].sum()
+        return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+    def went_as_planned(self) -> bool:
+        """Whether the head ran once, and the loss got our labels and all of the logits."""
+        shapes = [logits.shape for logits in self.reworked]
+        return len(self.log_probs) == 1 and shapes == [self.made_up.shape]
+
+
+class ChunkedLoss:
+    def __init__(self, model: Any) -> None:
+        self.rule = rule_of(model.config.get_text_config())
+        self.serves: bool | None = None  # Known after the first call with labels.
+        self.running: _Call | None = None
+        self._warned = False
+        self._inner = vars(model).get("forward")
+
+    def forward(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = self._inner or MethodType(type(model).forward, model)
+        skip_logits = kwargs.pop("skip_logits", None)
+        # The command's own keyword, which it passes only to a model that it has seen served.
+        loss_of = kwargs.pop("loss_of_log_probs", None)
+        if args:
+            kwargs = by_keyword(model, args, kwargs)
+        labels = kwargs.get("labels")
+        if labels is not None or model.training:
+            drop_default_cache(model, kwargs)
+        if labels is None:
+            return stock(**kwargs)
+        kept = kwargs.get("logits_to_keep")
+        if (
+            not (torch.is_grad_enabled() if skip_logits is None else skip_logits)
+            or torch.compiler.is_compiling()
+            or isinstance(kept, Tensor)
+            or kept
+            or not self._can_serve(model, stock, labels.device)
+        ):
+            return stock(**kwargs)
+
+        call = _Call(kwargs, self.rule, loss_of=loss_of)
+        words = _linears_of(model.get_output_embeddings())[0].out_features
+        if len(wrong := call.targets[(call.targets < 0) | (call.targets >= words)]):
+            raise ValueError(
+                f"labels holds {wrong[0].item()}, but the model has {words} tokens. "
+                f"Use {_targets_of(kwargs)[1]} for positions with no loss."
+            )
+        self.running = call
+        try:
+            output = call.run(model, stock)
+        finally:
+            self.running = None
+        if not call.went_as_planned():
+            raise RuntimeError(
+                f"{type(model).__name__} changed the labels or ran its head in a way that the "
+                "chunked loss does not follow. Pass skip_logits=False."
+            )
+        if kwargs.get("return_dict") is False:
+            return tuple(None if name == "logits" else value for name, value in output.items())
+        return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+
+    def _can_serve(self, model: Any, stock: Any, device: torch.device) -> bool:
+        head = model.get_output_embeddings()
+        if not _linears_of(head):
+            return self._give_way("its output head is not a plain linear layer")
+        if any(map(_has_foreign_hook, (head, *_linears_of(head)))):
+            return self._give_way("a hook reads its output head's logits")
+        if model.loss_function is not ForCausalLMLoss:
+            return self._give_way("it has a loss function of its own")
+        if self.serves is None:
+            self.serves = self._probe(model, stock, device)
+        return self.serves or self._give_way("it reworks its logits or labels in a way of its own")
+
+    def _give_way(self, reason: str) -> bool:
+        if not self._warned:
+            warnings.warn(
+                f"shardq leaves this model's loss as it is, with whole logits: {reason}.",
+                stacklevel=1,
+            )
+        self._warned = True
+        return False
+
+    @torch.no_grad()
+    def _probe(self, model: Any, stock: Any, device: torch.device) -> bool:
+        """Whether the model does to made-up logits just what `rule` says, and scores no more."""
+        tokens, losses = torch.tensor([[1, 2]], device=device), []
+        inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+        for reach in (_REACH, 1.0):
+            call = _Call(inputs, self.rule, reach)
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                try:
+                    losses.append(call.run(model, stock).loss)
+                except torch.OutOfMemoryError:
+                    raise
+                except (ValueError, RuntimeError, IndexError, TypeError):
+                    return False  # It works on the logits itself, and one position does not fit.
+            if not call.went_as_planned() or not torch.allclose(
+                call.reworked[0].float(), self.rule.apply(call.made_up), rtol=1e-4, atol=1e-6
+            ):
+                return False
+        # A term such as a z-loss would differ by far more than rounding can.
+        return torch.allclose(losses[0], losses[1], rtol=1e-2)
+
+
+def use_chunked_loss_(model: Any) -> ChunkedLoss:
+    if has_stock_forward(model) or not hasattr(model, "_shardq_loss"):
+        model._shardq_loss = ChunkedLoss(model)
+
+        # Trainers and `generate` read the signature. PEFT may call it directly, around any hook.
+        @functools.wraps(type(model).forward)
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._shardq_loss.forward(self, *args, **kwargs)
+
+        replace_forward(model, forward)
+    return model._shardq_loss

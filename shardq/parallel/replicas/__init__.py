@@ -1,0 +1,1 @@
+"""Parameters that stay whole on every rank, outside FSDP2."""
