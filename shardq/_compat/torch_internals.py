@@ -260,6 +260,10 @@ def drop_from_fsdp(root: nn.Module, parameters: set[nn.Parameter]) -> None:
                 record._post_load_hook_handle.remove()
                 group.fsdp_params.remove(record)
             if group.fsdp_params:
+                # Newer releases keep positions in that list, and a selection from it.
+                if getattr(group, "_reduce_scatter_param_indices", None):
+                    group._init_mp_dtypes()
+                    group._init_reduce_scatter_param_order()
                 continue
             if hasattr(state, "_fsdp_param_groups"):
                 state._fsdp_param_groups.remove(group)

@@ -1,10 +1,5 @@
 """FSDP2's all-gather hooks. A shard sends one tensor, its packed rows, with codes and scales.
 
-[Note: short shards] Where the ranks do not divide a weight's rows, the last ranks hold fewer and
-must pad what they send. FSDP2 checks that such a rank sends the *dense* padded shape, which packed
-rows never have. It uses an input only through `size()` and `view(-1)`, so a short rank sends a
-stand-in whose size passes that check.
-
 [Note: gathered storage] FSDP2 frees and refills one buffer for each weight. The gathered NF4Tensor
 is made once, as a view of that buffer, so it holds values only between a gather and a reshard.
 
@@ -26,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardq._compat import torch_internals
+from shardq._compat import fsdp_internals, torch_internals
 from shardq.format import ceil_div
 from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
@@ -62,18 +57,6 @@ def _local_parameters(module: nn.Module) -> list[Tensor]:
     return [shard for p in own if (shard := torch_internals.local_part(p)) is not p]
 
 
-class _PackedShape(tuple):
-    def __ne__(self, other: object) -> bool:
-        return False
-
-
-class _PaddedRows:
-    """See [Note: short shards]."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self.view, self.size = rows.view, lambda: _PackedShape(rows.shape)
-
-
 @handles(FUNCTIONS, "fsdp_pre_all_gather")
 class _PreAllGather:
     # FSDP2 inspects the hook before every gather, which for a method costs more than the hook.
@@ -89,8 +72,8 @@ class _PreAllGather:
             _check(self.shard, size, module)
         rows = self.shard._rows
         if missing := ceil_div(size[0], mesh.size()) - rows.shape[0]:
-            return (_PaddedRows(F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))),), None
-        return (rows,), None
+            rows = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))
+        return (fsdp_internals.all_gather_input(rows, padded=missing > 0),), None
 
 
 def _guard_backward(device: torch.device) -> None:
