@@ -36,7 +36,8 @@ def round_tile_kernel(
     places = inputs[:, None] * OUTPUTS + outputs[None, :]
     pending = tl.load(wanted + places, (inputs < count)[:, None] & live[None, :], 0.0)
     for turn in range(TILE):
-        at, here = turn * OUTPUTS + outputs, live & (turn < count)
+        # Broadcast first: Triton 3.9's interpreter turns a broadcast comparison into integers.
+        at, here = turn * OUTPUTS + outputs, live & (turn < tl.broadcast_to(count, (WIDTH,)))
         want = tl.sum(tl.where(inputs[:, None] == turn, pending, 0.0), 0)
         scale = tl.load(scales + at, here, 0.0)
         relative = tl.div_rn(want, tl.where(scale == 0, float("inf"), scale))

@@ -25,7 +25,9 @@ def collect_kernel(
     total = tl.zeros((WIDTH,), tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice)
-        row = tl.load(rows + place * COLUMNS + column, inside & (place < count), 0.0)
+        # Broadcast first: Triton 3.9's interpreter turns a broadcast comparison into integers.
+        live = inside & (tl.broadcast_to(place, (WIDTH,)) < count)
+        row = tl.load(rows + place * COLUMNS + column, live, 0.0)
         total += row.to(tl.float32)
     tl.store(out + token * COLUMNS + column, total.to(out.dtype.element_ty), inside)
 
