@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["pytester", "tests.selection"]
+
+# A kernel that gives way to its torch reference would pass every comparison with it.
+os.environ.setdefault("SHARDQ_KERNELS", "triton")
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -19,20 +23,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-
-
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
-            item.add_marker(pytest.mark.skip(reason="HF_HUB_OFFLINE is set"))
-        if item.get_closest_marker("slow_on_cpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
-            item.add_marker(pytest.mark.skip(reason="pass --slow to run it"))
+@pytest.fixture
+def fallback_allowed(monkeypatch):
+    """For the tests of a kernel that gives way."""
+    monkeypatch.delenv("SHARDQ_KERNELS")
 
 
 @pytest.fixture(autouse=True)

@@ -143,6 +143,7 @@ def test_a_layer_decodes_into_its_products_operand(leading, transposed, device, 
 
 
 @pytest.mark.parametrize("stage", ["compiling", "loading"])
+@pytest.mark.usefixtures("fallback_allowed")
 def test_a_fused_kernel_that_does_not_build_gives_way(stage, device, through_triton, monkeypatch):
     compile_kernel = Kernel.compile
 
@@ -175,6 +176,7 @@ print(*(warning.message for warning in caught))
 """
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_plain_torch_serves_where_triton_has_no_c_compiler(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "CC"}
     environment |= dict.fromkeys(("PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"), str(tmp_path))

@@ -149,6 +149,7 @@ def test_log_softmax_at(device, dtype, words, scale, cap):
     assert fast.log_softmax_at(logits, targets + 1, scale, cap, False)[1].isnan()
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_a_kernel_that_fails_to_build_gives_way_with_one_warning(device, dtype, monkeypatch):
     def broken(*_):
         raise RuntimeError("PassManager::run failed")

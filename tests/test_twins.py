@@ -30,6 +30,7 @@ def product_of(kernels, count):
 
 
 @pytest.mark.parametrize("fault", [0.0, torch.nan])
+@pytest.mark.usefixtures("fallback_allowed")
 def test_a_product_that_is_wrong_only_for_many_tokens(twins, fault):
     calls = []
 
@@ -45,6 +46,13 @@ def test_a_product_that_is_wrong_only_for_many_tokens(twins, fault):
         torch.testing.assert_close(*product_of(kernels, 41))
     torch.testing.assert_close(*product_of(kernels, 42))
     assert calls == [4, 4, 5, 41]
+
+
+def test_in_the_other_tests_no_kernel_may_give_way(twins):
+    kernels = twins(reference, grouped.agrees, product=lambda *args: None)
+    for _ in range(2):  # Nor after a caller has caught the error.
+        with pytest.raises(RuntimeError, match=r"SHARDQ_KERNELS=triton forbids .* product failed"):
+            product_of(kernels, 4)
 
 
 @pytest.mark.parametrize("sound", [True, False])

@@ -10,7 +10,6 @@ import importlib
 import importlib.util
 import operator
 import os
-import warnings
 from types import ModuleType
 
 import torch
@@ -20,6 +19,7 @@ from torch import Tensor
 from shardq._compat.torch_internals import operators_are_watched
 from shardq.format import TABLES, RowFormat
 from shardq.kernels import Product, reference
+from shardq.kernels.twins import give_way
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Any other type may be a fake or functional stand-in, which no kernel can read.
@@ -36,11 +36,11 @@ def _triton_kernels() -> ModuleType | None:
         kernels = importlib.import_module("shardq.kernels.triton")
         kernels.check_toolchain()
     except Exception as error:  # noqa: BLE001  (a failed build can raise almost anything)
-        warnings.warn(
+        give_way(
+            error,
             f"Triton cannot run here ({error!r:.300}), so NF4 weights use plain torch, which is "
             "several times slower. Triton needs a C compiler and Python's headers: install gcc "
             "and python3-dev, or set CC. SHARDQ_KERNELS=torch chooses plain torch silently.",
-            stacklevel=1,
         )
         return None
     return kernels

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
@@ -13,6 +14,13 @@ import torch
 Function = Callable[..., Any]
 # Takes a kernel, its reference and their arguments. Leaves the arguments as they were.
 Agrees = Callable[[Function, Function, tuple[Any, ...]], bool]
+
+
+def give_way(error: Exception, remark: str) -> None:
+    """Warn that torch takes the place of a kernel. With SHARDQ_KERNELS=triton, raise instead."""
+    if os.environ.get("SHARDQ_KERNELS") == "triton":
+        raise RuntimeError(f"SHARDQ_KERNELS=triton forbids this fallback: {remark}") from error
+    warnings.warn(remark, stacklevel=2)
 
 
 def twins_of(slow: Any, package: str, agrees: Agrees | None = None) -> Any:
@@ -38,12 +46,12 @@ def _giving_way(kernels: Any, name: str, fast: Function, slow: Function) -> Func
             raise
         except Exception as error:  # noqa: BLE001 (compilers raise many kinds)
             result = slow(*args)  # A fault of the caller's is raised here.
-            setattr(kernels, name, slow)
-            warnings.warn(
+            give_way(
+                error,
                 f"The Triton kernel {name} failed ({str(error).strip()[-200:]}). "
                 "Plain torch takes its place, which is slower.",
-                stacklevel=1,
             )
+            setattr(kernels, name, slow)
             return result
 
     return call

@@ -15,12 +15,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardq import _world
+from tests import selection
 
 RANK = int(os.environ.get("RANK", "0"))
 WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
 # About when weights are gathered, and not how they are cut, so two ranks are enough.
 SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
-# Without a GPU or --slow, other numbers of ranks than two run only the tests whose ids match.
+# Without a GPU or --slow, other numbers of ranks than two run only the tests whose ids match,
+# and those that turn out to need them: see tests/selection.py.
 QUICK_ON_CPU = {
     1: "test_fsdp.py|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
     3: "test_(fsdp|checkpoint|state_dict|parallel).py|tokens_travel|export.qwen2|new_head|new_rows",
@@ -62,13 +64,14 @@ def shared_path(world):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # Two and three ranks cover even and uneven shards. What a fourth adds is the 2 x 2 mesh.
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    for item in items:
+    ranks = selection.RANKS
+    for item in filter(selection.is_distributed, items):  # The hook gets other folders' tests too.
         is_whole_model = item.path.name in WHOLE_MODEL_FILES and "hsdp" not in item.name
-        if (ranks > 3 and is_whole_model) or (ranks > 2 and item.name.startswith(SCHEDULING_TESTS)):
-            item.add_marker(pytest.mark.slow)
-        if not re.search(QUICK_ON_CPU.get(ranks, ""), item.nodeid):
-            item.add_marker(pytest.mark.slow_on_cpu)
+        item.stash[selection.LEFT_TO_TWO_RANKS] = (
+            (ranks > 3 and is_whole_model)
+            or (ranks > 2 and item.name.startswith(SCHEDULING_TESTS))
+            or not (selection.has_gpu() or re.search(QUICK_ON_CPU.get(ranks, ""), item.nodeid))
+        )
 
 
 def pytest_sessionstart(session):

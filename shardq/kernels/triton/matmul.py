@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +19,7 @@ from shardq.kernels.triton.launch import Kernel, aligned, allocator, device_tabl
 from shardq.kernels.triton.matmul_narrow import narrow_kernel
 from shardq.kernels.triton.matmul_wide import sum_kernel, wide_kernel
 from shardq.kernels.triton.tiles import Card, Tile, card_of, tiles_for
+from shardq.kernels.twins import give_way
 
 _SUMS = 512
 _failures: list[str] = []
@@ -78,13 +78,13 @@ class Matmul:
             self.compile(load=True)
         except Exception as error:  # noqa: BLE001  (Triton's failures have no common class)
             if not _failures:
-                _failures.append(repr(error))
-                warnings.warn(
+                give_way(
+                    error,
                     f"Triton {triton.__version__} cannot build a fused NF4 matmul for "
                     f"{self.device} ({error!r:.300}). Such products decode the weight and then "
                     "multiply, which is slower for small batches. Another Triton may build it.",
-                    stacklevel=1,
                 )
+                _failures.append(repr(error))
             return False
         return True
 
