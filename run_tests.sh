@@ -3,7 +3,11 @@
 # WORLD_SIZES sets the numbers of ranks for the distributed tests.
 set -euo pipefail
 source "$(dirname "$0")/scripts/environment.sh"
-use_environment test
+if ! use_environment test; then
+    echo "Could not install, so the tests run with python3 as it is." >&2
+    PYTHON=python3
+    has_extra test || true
+fi
 cd "$ROOT"
 
 export PYTHON OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
@@ -28,5 +32,6 @@ export -f run_part
 
 # Parts run side by side where each can have several cores. The longest start first.
 lanes=$(($(getconf _NPROCESSORS_ONLN) / 8 + 1))
+[[ "$*" != *--record* ]] || lanes=1 # A part then reads what the earlier ones ran.
 printf '%s\n' unit ${WORLD_SIZES:-2 3 1 4} |
     xargs -P "$lanes" -I @PART@ bash -c 'run_part "$@"' run_part @PART@ "$@"

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from shardq.hf import load_weights_ as load_weights_
     from shardq.hf.optimize.api import optimize_ as optimize_
 
+__version__ = "0.3.0"
+
 # Imported on first use: these are slow to import, or need the `train` extra.
 _LAZY = {
     "load_checkpoint": "shardq.checkpoint",

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import shardq
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -43,6 +45,17 @@ def test_links_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
                 assert anchor in slugs, (page.name, link)
+
+
+def test_the_docs_name_this_release_and_no_unknown_one():
+    support = (ROOT / "docs/support.md").read_text(encoding="utf-8")
+    releases = re.findall(r"^\| (\d+\.\d+\.\d+) \| (.*?) \|", support, re.MULTILINE)
+    assert releases[0] == (shardq.__version__, "This one")
+    earlier = {number for number, _ in releases[1:]}
+    assert shardq.__version__ not in earlier
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        named = re.findall(r"shardq\s(\d+\.\d+\.\d+)", page.read_text(encoding="utf-8"))
+        assert set(named) <= {shardq.__version__, *earlier}, page.name
 
 
 @pytest.mark.slow_on_cpu
