@@ -1,11 +1,12 @@
-"""The transformers quantizer: `from_pretrained(..., quantization_config=NF4Config())`."""
+"""The transformers quantizer: `from_pretrained(..., quantization_config=NF4Config())`.
+
+Importing any part of `shardq.hf` imports this, to register it. So PEFT and the fast path are
+imported only once there is a model.
+"""
 
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,125 +14,15 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer, register_quantizer
 
 from shardq._compat import transformers_internals
 from shardq._compat.transformers_internals import ConversionOps
-from shardq.format import FORMAT_VERSION, LATEST_VERSION, RowFormat
-from shardq.hf import trainers
-from shardq.hf.optimize.experts import use_grouped_experts_
+from shardq.hf.config import METHOD, NF4Config, options_of
 from shardq.kernels import ops
 from shardq.quantize import convert, loading
 from shardq.tensor.nf4 import NF4Tensor, own_rows
 from shardq.tensor.packing import Packing
-
-METHOD = "shardq"
-
-
-@register_quantization_config(METHOD)
-class NF4Config(QuantizationConfigMixin):
-    """Quantize a transformers model to NF4 as it loads.
-
-    The first four arguments are `to_nf4`'s. `skip_modules` names modules to leave dense, on top of
-    those `quantize_` leaves: each entry is a run of whole parts of a dotted name, such as
-    `"down_proj"` or `"layers.0"`, and may use `*`. The last two are `quantize_`'s.
-    """
-
-    # An instance sets these only where they differ: version 1 of config.json has no such fields.
-    quantize_embeddings = False
-    experts_along_inputs = True
-    packings: Sequence[dict[str, Any]] = ()  # A `Packing`'s fields, and the "weights" that have it.
-
-    def __init__(
-        self,
-        block_size: int = 64,
-        scaler_block_size: int = 256,
-        *,
-        double_quant: bool = True,
-        search: bool = True,
-        skip_modules: Sequence[str] | None = None,
-        quantize_embeddings: bool = False,
-        experts_along_inputs: bool = True,
-    ) -> None:
-        if isinstance(skip_modules, str):
-            raise TypeError(f"skip_modules is a list of names: pass [{skip_modules!r}].")
-        self.quant_method = METHOD
-        self.format_version = FORMAT_VERSION
-        self.block_size = block_size
-        self.scaler_block_size = scaler_block_size
-        self.double_quant = double_quant
-        self.search = search
-        self.skip_modules = list(skip_modules or ())
-        if quantize_embeddings:
-            self.quantize_embeddings = True
-        if not experts_along_inputs:
-            self.experts_along_inputs = False
-        RowFormat(1, **options_of(self))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, NF4Config) and vars(self) == vars(other)
-
-    @classmethod
-    def from_dict(
-        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
-    ) -> Any:
-        fields = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        version, packings = fields.pop("format_version", FORMAT_VERSION), fields.pop("packings", [])
-        if version not in (FORMAT_VERSION, LATEST_VERSION):
-            raise ValueError(
-                f"This model is stored in NF4 format version {version}, but this shardq reads "
-                f"versions up to {LATEST_VERSION}. Upgrade shardq."
-            )
-        config, unused = super().from_dict(fields, True, **kwargs)
-        if version == LATEST_VERSION:
-            config.format_version, config.packings = version, packings
-        return (config, unused) if return_unused_kwargs else config
-
-    def options(self) -> dict[str, Any]:
-        """The keywords with which `quantize_` packs the same weights in the same way."""
-        return {**options_of(self), "quantize_embeddings": self.quantize_embeddings}
-
-    def packing_for(self, module: nn.Module, attribute: str) -> Packing:
-        """What a dense weight is quantized to."""
-        swapped = self.experts_along_inputs and convert.is_inputs_first(module, attribute)
-        return Packing(**options_of(self), swapped=swapped)
-
-    def stored_packing(self, name: str, prefix: str = "") -> Packing:
-        """How a saved model holds a packed weight. The files may add or lack the model's prefix."""
-        for key in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")):
-            for entry in self.packings:
-                if key in entry["weights"]:
-                    return Packing(**{field: entry[field] for field in entry.keys() - {"weights"}})
-        return Packing(**options_of(self))
-
-    def describing(self, weights: dict[str, NF4Tensor], embeddings: bool) -> NF4Config:
-        """The config of files that hold these weights: version 1 wherever that can say it."""
-        usual, others = Packing(**options_of(self)), defaultdict(list)
-        for name, weight in weights.items():
-            packing = Packing.of(weight)
-            assert packing is not None
-            expected = replace(usual, swapped=packing.swapped).row_format(weight.shape)
-            if packing.table == "nf4" and not weight.row_format.same_layout(expected):
-                raise ValueError(
-                    f"{name} is packed as {weight.row_format}, which is not the model's "
-                    "quantization_config. Use shardq.save_checkpoint for mixed formats."
-                )
-            if not packing.same_kind(usual):
-                others[packing].append(name)
-        config = NF4Config(
-            **options_of(self), skip_modules=self.skip_modules, quantize_embeddings=embeddings
-        )
-        if others or embeddings:
-            config.format_version = LATEST_VERSION
-            config.packings = [{**asdict(each), "weights": names} for each, names in others.items()]
-        return config
-
-
-def options_of(source: NF4Config | NF4Tensor) -> dict[str, Any]:
-    """The keywords with which `to_nf4` makes this format."""
-    names = ("block_size", "scaler_block_size", "double_quant", "search")
-    return {name: getattr(source, name) for name in names}
 
 
 @register_quantizer(METHOD)
@@ -144,6 +35,8 @@ class NF4Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
+        from shardq.hf import trainers
+
         # Trainer asks this, and its arguments may have been made after the model was loaded.
         if not isinstance(self.model, FSDPModule):
             _refuse_dense_broadcast()
@@ -215,6 +108,9 @@ class NF4Quantizer(HfQuantizer):
         return [] if self.pre_quantized else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        from shardq.hf import trainers
+        from shardq.hf.optimize.experts import use_grouped_experts_
+
         wrapped: dict[int, nn.Parameter] = {}
         for name, weight in list(model.named_parameters(remove_duplicate=False)):
             if name in self._expected:
@@ -257,6 +153,8 @@ class NF4Quantizer(HfQuantizer):
         return state, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        from shardq.hf import trainers
+
         for owners in convert.owners_of(model).values():
             if isinstance(weight := getattr(*owners[0]), NF4Tensor):
                 dense = nn.Parameter(weight.dequantize(dtype))
@@ -285,6 +183,8 @@ class _Quantize(ConversionOps):
 
 def attach(model: Any, config: NF4Config) -> None:
     """Let `save_pretrained` write a model that was quantized outside transformers."""
+    from shardq.hf import trainers
+
     model.config.quantization_config = config
     model.hf_quantizer = NF4Quantizer(config)
     trainers.declare_4bit(model)

@@ -187,6 +187,16 @@ def test_missing_tensors(kind, lost, message, files, tmp_path):
         shardq.from_pretrained(folder)
 
 
+@pytest.mark.parametrize("kind", published.EIGHT_BITS)
+def test_an_upcast_fp8_weight_that_kept_its_scale_is_named(kind, files, tmp_path):
+    folder = shutil.copytree(files(kind)[0], tmp_path / "model")
+    stored = load_file(folder / "model.safetensors")
+    key = max(key for key, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn)
+    tiny.edit_weights(folder, lambda tensors: tensors.update({key: tensors[key].bfloat16()}))
+    with pytest.raises(ValueError, match=f"{key} is stored as torch.bfloat16.* {key}_scale"):
+        shardq.from_pretrained(folder)
+
+
 def compressed(format="pack-quantized", weights=None, **fields):
     weights = {"type": "int", "num_bits": 4, "group_size": 128, **(weights or {})}
     groups = {"0": {"targets": ["Linear"], "weights": weights}}

@@ -62,6 +62,13 @@ def add(base: Any, config: LoraConfig) -> Any:
 
 def _check_tokens(base: Any, config: LoraConfig) -> None:
     indices = config.trainable_token_indices
+    for name in _token_tables(base, indices) if indices else ():
+        if config.target_modules and peft_internals.is_target(config, name):
+            raise ValueError(
+                f"PEFT cannot both put LoRA on {name} and train its rows for single tokens "
+                "(trainable_token_indices). Take that layer out of the adapter's targets, or "
+                "train it whole (modules_to_save)."
+            )
     for ids in indices.values() if isinstance(indices, dict) else filter(None, [indices]):
         size = base.config.get_text_config().vocab_size
         if outside := [i for i in ids if not 0 <= i < size]:
@@ -71,6 +78,14 @@ def _check_tokens(base: Any, config: LoraConfig) -> None:
             )
         if len(set(ids)) < len(ids):
             raise ValueError(f"trainable_token_indices names a token twice: {ids}.")
+
+
+def _token_tables(base: Any, indices: list[int] | dict[str, list[int]]) -> list[str]:
+    """The layers whose rows PEFT trains. A tied head goes with the embeddings."""
+    ends, names = tree.ends(base), tree.end_names(base)
+    wanted = tuple(indices) if isinstance(indices, dict) else tuple(names[:1])
+    chosen = {id(end.weight) for end, n in zip(ends, names, strict=True) if n.endswith(wanted)}
+    return [name for end, name in zip(ends, names, strict=True) if id(end.weight) in chosen]
 
 
 def trained_copies(model: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -20,12 +20,15 @@ from shardq.hf.formats import files
 from shardq.hf.formats.matrices import Computed, Dense, Matrix
 from shardq.hf.load.catalog import Entry
 from shardq.hf.load.matching import Match, some
+from shardq.parallel import shards
+from shardq.tensor.nf4 import NF4Tensor
 
 _ROOT = "base_model.model."
 # Other ways to start an adapter also change the base weights, which its files do not hold.
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 # What may follow the name of the embeddings in the key of their whole table.
 _TABLE = r"(\.(base_layer|original_module|token_adapter\.base_layer))?\.weight"
+_ORIGINAL_ROWS = ".trainable_tokens_original"
 
 
 class StoredAdapter:
@@ -42,7 +45,10 @@ class StoredAdapter:
         own = _read_config(folder)
         self.config = own if config is None else copy.deepcopy(config)
         stored = files._header(os.path.join(folder, SAFETENSORS_WEIGHTS_NAME))
-        self._matrices: dict[str, Matrix] = {key: Dense(value) for key, value in stored.items()}
+        # Release 0.1.0 also stored PEFT's copy of the base's rows, which loading makes anew.
+        self._matrices: dict[str, Matrix] = {
+            key: Dense(value) for key, value in stored.items() if _ORIGINAL_ROWS not in key
+        }
 
     def fit_(self, model: Any) -> None:
         """Rename an adapter that was trained on the text model alone for the whole of `model`."""
@@ -109,7 +115,7 @@ class StoredAdapter:
         needed = {
             id(tensor): key
             for key, tensor in places.items()
-            if (tensor.requires_grad or id(tensor) not in names) and "tokens_original" not in key
+            if (tensor.requires_grad or id(tensor) not in names) and _ORIGINAL_ROWS not in key
         }
         if missing := [key for identity, key in needed.items() if identity not in found]:
             raise ValueError(
@@ -130,6 +136,19 @@ class StoredAdapter:
             else:
                 matches.append((key, entry, tensor))
         return replaced, matches
+
+    def check_finite(self, model: Any) -> None:
+        """Look through this rank's part of what the adapter has filled in `model`."""
+        replaced, matches = self.place(model)
+        state = tree.base_state(tree.base_model(model))
+        filled = {name: state[name] for name in replaced} | {k: t for k, _, t in matches}
+        parts = {name: shards.local(tensor) for name, tensor in filled.items()}
+        dense = {name: part for name, part in parts.items() if not isinstance(part, NF4Tensor)}
+        if bad := [name for name, part in dense.items() if not part.isfinite().all()]:
+            raise ValueError(
+                f"The adapter {self.folder} has NaN or infinite values in {some(bad)}. The run "
+                "that wrote it may have diverged: load an earlier checkpoint of it."
+            )
 
 
 def token_ids(config: Any) -> list[int]:

@@ -18,17 +18,18 @@ from typing import Any, Literal, get_args
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from shardq import _world
 from shardq._compat import torch_internals
 from shardq._compat.transformers_internals import kept_in_float32, loading, should_convert_module
-from shardq.hf import tree
+from shardq.hf import agreement, tree
 from shardq.hf.adapters import lora_weights
 from shardq.hf.exports import merging
 from shardq.hf.exports.writer import Writer
 from shardq.hf.formats import bnb, files
+from shardq.hf.load import classes
 from shardq.parallel import shards
 from shardq.quantize.batches import Batch, Calibration, read_batches
 from shardq.tensor.nf4 import NF4Tensor
@@ -61,6 +62,8 @@ def export(
     and they appear in `path` together with the rest, or not at all.
     """
     sharded, base = shards.reshard(model), tree.base_model(model)
+    if sharded:
+        agreement.require("export", {"format": format, "calibration": agreement.given(calibration)})
     writer = None
     try:
         with shards.together(sharded):
@@ -179,7 +182,7 @@ def _was_resized(base: Any) -> bool:
     if not isinstance(base, PreTrainedModel) or not base.name_or_path:
         return False
     try:
-        original = AutoConfig.from_pretrained(_origin(base), local_files_only=True)
+        original = classes.read_config(_origin(base), local_files_only=True)
     except (OSError, ValueError):
         return False
     sizes = {getattr(c.get_text_config(), "vocab_size", None) for c in (original, base.config)}

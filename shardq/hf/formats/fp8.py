@@ -38,4 +38,11 @@ def take_weights(tensors: dict[str, Stored], tiles: Sequence[tuple[int, int]]) -
             weights[name] = Float8(tensors.pop(name), scales)
             tensors.pop(f"{name}_zero_point", None)  # All zeros: asymmetric files are refused.
             discard_for_activations(tensors, name)
+        elif found and len(stored.shape) > 1:
+            # Either the values were only cast, and need the scale, or it has been applied.
+            raise ValueError(
+                f"{name} is stored as {stored.dtype}, not in FP8, but still has {found[0]}, so it "
+                "is unclear whether that scale was applied. Restore the FP8 weight, or store the "
+                "weight times its scale and remove the scale."
+            )
     return weights

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from shardq.format import BLOCK_SIZES
-from shardq.hf.quantizer import METHOD, NF4Config
+from shardq.hf.config import METHOD, NF4Config
 from shardq.tensor.packing import Packing
 
 # Powers of two fit a scale byte. The others' scales are exact only in float32.

@@ -15,12 +15,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardq.checkpoint.packings import REREAD
 from shardq.hf import tree
+from shardq.hf.config import NF4Config, options_of
 from shardq.hf.formats.files import stored_tensors
 from shardq.hf.formats.fp8 import Float8
 from shardq.hf.formats.schemes import Published, Scheme, scheme_of
 from shardq.hf.load import stream
 from shardq.hf.load.catalog import Catalog, Entry
-from shardq.hf.quantizer import NF4Config, options_of
 from shardq.parallel import shards
 from shardq.quantize import convert
 from shardq.quantize.convert import Filter

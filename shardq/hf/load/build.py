@@ -166,6 +166,7 @@ def dense_model(
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+        vars(part).pop("auto_map", None)  # An auto class would offer to run that remote code.
     attention = {"attn_implementation": attn_implementation} if attn_implementation else {}
     kind = auto_class or classes.default_class(config)
     model = classes.instantiate(kind, config, dtype=dtype, **attention)

@@ -16,12 +16,12 @@ from transformers.pytorch_utils import Conv1D
 
 from shardq._compat.transformers_internals import conversions_of, ignored_keys, loading
 from shardq.hf import tree
+from shardq.hf.config import NF4Config
 from shardq.hf.formats import bnb, compressed, fp8, mxfp4
 from shardq.hf.formats.files import stored_tensors
 from shardq.hf.formats.matrices import Computed, Dense, Matrix, Packed
 from shardq.hf.formats.nibbles import Nibbles
 from shardq.hf.formats.schemes import Published, Scheme
-from shardq.hf.quantizer import NF4Config
 from shardq.quantize.convert import is_inputs_first
 
 # Buffers that older versions of transformers saved.

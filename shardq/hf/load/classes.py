@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from shardq._compat import transformers_internals
 
@@ -18,6 +18,23 @@ _HEADS = {
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
 }
+# Model types that ship as remote code, with the type in transformers that has their architecture.
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+
+
+def read_config(source: str, **hub_options: Any) -> Any:
+    """`AutoConfig.from_pretrained`, which never runs a repository's code, nor asks to."""
+    fields, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+    kind = fields.get("model_type")
+    if kind not in CONFIG_MAPPING and (same := _SAME_ARCHITECTURE.get(kind)):
+        return CONFIG_MAPPING[same].from_dict({**fields, "model_type": same}, name_or_path=source)
+    if kind not in CONFIG_MAPPING and "auto_map" in fields:
+        raise ValueError(
+            f"{source} is a {kind!r} model, which transformers {transformers.__version__} lacks, "
+            "and shardq does not run code from a model's repository. Upgrade transformers, or "
+            "use a checkpoint that was converted for it."
+        )
+    return AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
 
 
 def named_class(config: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from shardq.hf import quantizer
+from shardq.hf.config import NF4Config
 from shardq.hf.formats.schemes import Published, saved_format
-from shardq.hf.quantizer import NF4Config
 from shardq.quantize import convert
 from shardq.quantize.convert import Filter
 from shardq.tensor.packing import Packing

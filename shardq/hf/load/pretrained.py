@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from shardq import _world
-from shardq.hf import tree
+from shardq.hf import agreement, tree
 from shardq.hf.exports.api import OWN_ENDS
 from shardq.hf.formats.files import stored_tensors
 from shardq.hf.formats.schemes import saved_format
@@ -23,8 +23,9 @@ from shardq.hf.load.blueprint import draw_up
 from shardq.hf.load.build import Filter, build, default_mesh
 from shardq.hf.load.fill import fill_
 from shardq.kernels import ops
-from shardq.parallel import devices, fsdp
+from shardq.parallel import devices, fsdp, shards
 from shardq.quantize.batches import Calibration, read_batches
+from shardq.tensor.packing import Packing
 
 # The keywords that say how weights are packed. Any others are fields of the model's config.
 _PACKING = (
@@ -75,6 +76,7 @@ def from_pretrained(
         dtype: The dtype of the computation and the dense weights; by default the checkpoint's.
         device: Where the model runs; by default this rank's GPU, if there is one.
         seed: Decides how the adapter and a new head start, which is the same on every mesh.
+            The first rank's counts.
         filter_fn: Chooses the modules to quantize, as in `quantize_`.
         calibration: Batches of token ids, or dicts of inputs, by which the codes are chosen.
         prepare_block: Called on each transformer block before it is sharded, to compile it or
@@ -88,6 +90,20 @@ def from_pretrained(
     elsewhere = mesh is not None and device and torch.device(device).type != mesh.device_type
     # Before any collective, which NCCL runs on the current GPU.
     place = devices.select(mesh.device_type if mesh and (elsewhere or not device) else device)
+    # These two add collectives of all ranks; the rest matter only within a mesh.
+    optional = {"adapter": agreement.given(adapter), "calibration": agreement.given(calibration)}
+    agreement.require("from_pretrained", optional)
+    arguments = {
+        "mesh": mesh and mesh.mesh.tolist(),
+        "vocab_size": vocab_size,
+        "peft_config": agreement.given(peft_config),
+        "replicate_adapter": replicate_adapter,
+        "expert_parallel": expert_parallel,
+        "prepare_block": agreement.given(prepare_block),
+        "fsdp_options": fsdp_options or None,
+    }
+    agreement.require("from_pretrained", arguments, mesh)
+    seed = _world.gather(seed)[0 if mesh is None else int(mesh.mesh.min())]
     if mesh is None and dist.is_initialized():
         mesh = default_mesh(place)
     where = hub.HubOptions(revision, token, cache_dir, subfolder, local_files_only)
@@ -98,7 +114,7 @@ def from_pretrained(
         if elsewhere:
             raise ValueError(f"device is {device}, but mesh is on {place.type}. Pass only one.")
         stored_tensors(folder)  # Missing or damaged weights are the first thing to report.
-        config = classes.overridden(AutoConfig.from_pretrained(folder), overrides)
+        config = classes.overridden(classes.read_config(folder), overrides)
         config.name_or_path = hub.model_name(source)
         packed_as = saved_format(config)
         dtype = dtype or config.dtype or stored_dtype(folder)
@@ -146,4 +162,24 @@ def from_pretrained(
             with suppress(OSError):  # The file is optional.
                 base.generation_config = GenerationConfig.from_pretrained(folder)
     home = "cpu" if fsdp.offloads(fsdp_options or {}) else place
-    return fill_(model, folder, home, seed, chosen.amend, chosen.adapter, batches).eval()
+    agreement.require("from_pretrained", _outline(model), mesh)
+    fill_(model, folder, home, seed, chosen.amend, chosen.adapter, batches)
+    if chosen.adapter:
+        with _world.together():
+            chosen.adapter.check_finite(model)
+    return model.eval()
+
+
+def _outline(model: Any) -> dict[str, Any]:
+    """What the checkpoint and the other arguments came to. Paths may differ between nodes."""
+    base = tree.base_model(model)
+    outline = {"dtype": base.config.dtype, "the class": tree.plain_class(base)}
+    configs = {"config": base.config.to_dict()}
+    if base is not model:
+        configs["peft_config"] = vars(model.active_peft_config)
+    for prefix, fields in configs.items():
+        shared = (key for key in fields if not key.endswith(("name_or_path", "_version")))
+        outline |= {f"{prefix}.{key}": fields[key] for key in shared}
+    for name, parameter in model.named_parameters():
+        outline[name] = [parameter.shape, Packing.of(shards.local(parameter)) or "dense"]
+    return outline
