@@ -1,7 +1,8 @@
-"""What `compute="int8"` costs in accuracy, on real models.
+"""What `compute="int8"` costs in accuracy, on real models, and how fast its product is.
 
     python -m benchmarks.int8 fidelity    # outputs and gradients, in float32
     python -m benchmarks.int8 finetune    # held-out loss after training; slow without a GPU
+    python -m benchmarks.int8 product     # this card's kernel, those of older cards, and bf16
 
 The text is the Python language reference that ships with the interpreter.
 """
@@ -9,6 +10,7 @@ The text is the Python language reference that ships with the interpreter.
 from __future__ import annotations
 
 import statistics
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,9 +20,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardq
 from benchmarks.models import lora_config
-from benchmarks.report import Report, default_device, parser
+from benchmarks.report import Report, default_device, parser, ratio
+from benchmarks.timing import device_times, median, turns
+from shardq.kernels.step import reference
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+# Tokens, outputs, inputs and the adapter's rank: a cube, and Llama-3-8B's two MLP products.
+PRODUCTS = ((4096, 4096, 4096, 0), (4096, 28672, 4096, 32), (4096, 4096, 14336, 16))
 
 
 def windows_of(name: str, length: int) -> torch.Tensor:
@@ -102,18 +108,51 @@ def finetune(name: str, compute: Any, seed: int, steps: int) -> tuple[float, flo
     return before, score()
 
 
+def product(report: Report, tokens: int, outputs: int, inputs: int, rank: int) -> None:
+    """Older cards' kernels are compiled for this one, so their times here are only a guide."""
+    from shardq.kernels.triton.step.int8_product import int8_product, tile_for
+    from shardq.kernels.triton.tiles import card_with
+
+    draw = partial(torch.randn, device=default_device(), dtype=torch.bfloat16)
+    left, right, out = draw(tokens, inputs), draw(outputs, inputs), draw(tokens, outputs)
+    thin = (draw(tokens, rank), draw(outputs, rank)) if rank else None
+    operands = (*reference.round_to_int8(left), *reference.round_to_int8(right), thin)
+    reference.int8_product(*operands, expected := torch.empty_like(out))
+    calls = {"bf16, with no adapter": partial(torch.mm, left, right.T, out=out)}
+    calls["INT8"] = partial(int8_product, *operands, out)
+    for name, shared_kib in (("sm_80", 163), ("sm_86 and sm_89", 99)):
+        tile = tile_for(card_with(108, 8, shared_kib << 10))
+        calls[f"INT8 as on {name}"] = partial(int8_product, *operands, out, tile)
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in turns(calls, 3):
+        with report.attempt(f"{name}, {tokens} x {outputs} x {inputs}"):
+            out.zero_()
+            times[name] += device_times([call])
+            if name.startswith("INT8"):
+                torch.testing.assert_close(out, expected, rtol=0.02, atol=0.05)
+    medians = [median(each) for each in times.values()]
+    for name, time in zip(calls, medians, strict=True):
+        row: dict[str, Any] = {"tokens": tokens, "outputs": outputs, "inputs": inputs, "rank": rank}
+        row |= {"kernel": name, "us": time, "time / bf16": ratio(time, medians[0])}
+        report.add("Product", row)
+
+
 def main() -> None:
     cli = parser(__doc__)
-    cli.add_argument("part", choices=("fidelity", "finetune"))
+    cli.add_argument("part", choices=("fidelity", "finetune", "product"))
     cli.add_argument("--models", nargs="+", default=MODELS, help="finetune takes the first")
     cli.add_argument("--windows", type=int, default=4, help="of 512 tokens, for fidelity")
     cli.add_argument("--steps", type=int, default=120)
     cli.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = cli.parse_args()
+    if args.part == "product" and not torch.cuda.is_available():
+        cli.error("product needs a GPU")
     report = Report(f"int8-{args.part}", args.out)
     torch.manual_seed(0)
     for name in args.models if args.part == "fidelity" else ():
         fidelity(report, name, args.windows)
+    for sizes in PRODUCTS if args.part == "product" else ():
+        product(report, *sizes)
     for seed in args.seeds if args.part == "finetune" else ():
         (before, exact), (_, int8) = (
             finetune(args.models[0], compute, seed, args.steps) for compute in (None, "int8")

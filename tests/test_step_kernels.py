@@ -77,21 +77,35 @@ def test_decode_to_int8(device, dtype, shape, transposed):
     assert_close(results[0][1], results[1][1])
 
 
+@pytest.mark.parametrize("card", [None, (8, 163), (8, 99)], ids=["own", "sm_80", "sm_89"])
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "rank"),
-    [(1, 64, 64, 0), (130, 192, 320, 48), (2200, 256, 64, 16)],
+    [
+        (1, 64, 64, 0),
+        (130, 192, 320, 48),
+        (2200, 256, 64, 16),
+        pytest.param(4099, 6144, 4096, 48, marks=pytest.mark.gpu),
+    ],
 )
-def test_int8_product(device, dtype, tokens, outputs, inputs, rank):
+def test_int8_product(device, dtype, tokens, outputs, inputs, rank, card):
+    """The tiles of cards before Hopper, with their pointer loads, run on later ones too."""
+    from shardq.kernels.triton.step.int8_product import tile_for
+    from shardq.kernels.triton.tiles import card_of, card_with
+
+    tile = card and tile_for(card_with(108, card[0], card[1] << 10))
+    if tile and device.type == "cuda" and card_of(device).shared_bytes < card[1] << 10:
+        pytest.skip("needs more shared memory")
     operands = [
         part
         for count in (tokens, outputs)
         for part in reference.round_to_int8(torch.randn(count, inputs, device=device))
     ]
     thin = tuple(torch.randn(n, rank, dtype=dtype, device=device) for n in (tokens, outputs))
-    outs = torch.full((2, tokens, outputs), torch.nan, dtype=dtype, device=device)
-    for kernels, out in zip((fast, reference), outs, strict=True):
-        kernels.int8_product(*operands, thin if rank else None, out)
-    assert_close(*outs)
+    outs = torch.full((2, tokens + 1, outputs), 7.0, dtype=dtype, device=device)
+    fast.int8_product(*operands, thin if rank else None, outs[0, :-1], tile)
+    reference.int8_product(*operands, thin if rank else None, outs[1, :-1])
+    assert_close(*outs[:, :-1])
+    assert (outs[0, -1] == 7).all()
 
 
 @pytest.mark.parametrize(("width", "offset"), [(4096, 0.0), (70, 1.0)])

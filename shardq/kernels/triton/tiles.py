@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,9 @@ from shardq.format import RUN, RowFormat, ceil_div
 class Card(NamedTuple):
     processors: int
     warp_groups: bool  # Hopper's wgmma instructions
-    tensor_memory: bool = False  # the tcgen05 instructions of data-centre Blackwell
+    tensor_memory: bool  # the tcgen05 instructions of data-centre Blackwell
+    descriptors: bool  # the tensor memory accelerator (TMA), from Hopper on
+    shared_bytes: int  # the most shared memory that one program may have
 
 
 class Tile(NamedTuple):
@@ -26,17 +28,21 @@ class Tile(NamedTuple):
     stages: int
 
 
-def card_with(processors: int, major: int) -> Card:
+def card_with(processors: int, major: int, shared_bytes: int) -> Card:
     """`major` is the first number of the card's compute capability."""
-    return Card(processors, warp_groups=major == 9, tensor_memory=major in (10, 11))
+    return Card(processors, major == 9, major in (10, 11), major >= 9, shared_bytes)
+
+
+# What kernels are set up for in the interpreter, or when they are compiled with no card at hand.
+CPU_CARD = card_with(4, 9, 227 << 10)
 
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(processors=4, warp_groups=True)  # the interpreter
-    gpu = torch.cuda.get_device_properties(device)
-    return card_with(gpu.multi_processor_count, gpu.major)
+        return CPU_CARD
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return card_with(gpu.multi_processor_count, gpu.major, gpu.shared_memory_per_block_optin)
 
 
 def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int) -> Tile:
