@@ -1,9 +1,5 @@
 """The Triton kernel that rounds a tile of inputs gives what plain torch gives."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -25,27 +21,3 @@ def test_matches_the_reference(count, outputs, device):
         function(weights + 0.1, errors, scales, carry, codes, feedback.levels(device))
         results.append((codes, errors))
     torch.testing.assert_close(*results)
-
-
-def compile_for_cards():
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    from shardq.kernels.triton.feedback import plan
-
-    kernel = plan(14336, feedback.TILE, torch.device("cpu"))
-    types = dict.fromkeys(kernel.function.arg_names, "*fp32") | {"codes": "*u8", "count": "i32"}
-    types |= dict.fromkeys(kernel.constants, "constexpr")
-    for capability in (75, 90, 120):
-        source = ASTSource(kernel.function, types, kernel.constants)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), kernel.options)
-        assert compiled.metadata.shared <= 48 << 10
-
-
-@pytest.mark.slow
-def test_compiles_for_cards_that_are_not_at_hand():
-    # A process of its own, since this one may have defined the kernel for the interpreter.
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    script = "from tests.test_feedback_kernel import compile_for_cards; compile_for_cards()"
-    subprocess.run([sys.executable, "-c", script], check=True, env=environment)

@@ -1,7 +1,5 @@
 """The grouped product: its reference against dense products, and Triton against the reference."""
 
-import os
-import subprocess
 import sys
 from importlib.metadata import version
 
@@ -19,7 +17,6 @@ from shardq.nn import experts as nn_experts
 from shardq.nn.experts import Experts, Stack, mix
 from tests import tables
 from tests.checks import dense_elements, relative_error, saved_for_backward, slow_on_cpu
-from tests.test_step_targets import SHARED_KIB
 
 fast = pytest.importorskip("shardq.kernels.triton.grouped")
 launches = sys.modules[fast.product.__module__]
@@ -199,69 +196,3 @@ def test_a_layer_through_triton(device, dtype, monkeypatch, tokens, pairs):
         results.append((output, inferred, *grads))
     for actual, expected in zip(*results, strict=True):
         assert relative_error(actual, expected) < 4 * torch.finfo(dtype).eps
-
-
-def compile_all(capability, everything):
-    """Call each kernel at Qwen3-30B-A3B's widths, with a compilation in place of its launch."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import JITFunction, mangle_type
-
-    from shardq.format import RowFormat
-    from shardq.kernels.triton import launch, tiles
-
-    def compile_only(function, *args, grid, warmup, **keywords):
-        values = dict(zip(function.arg_names, args, strict=False)) | keywords
-        constants = {p.name: values.pop(p.name) for p in function.params if p.is_constexpr}
-        types = {
-            name: "constexpr" if name in constants else mangle_type(values.pop(name))
-            for name in function.arg_names
-        }
-        pointers = [index for index, kind in enumerate(types.values()) if kind[0] == "*"]
-        aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
-        source = ASTSource(function, types, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), values)
-        assert compiled.metadata.shared <= SHARED_KIB[capability] << 10, (function, constants)
-        return compiled
-
-    JITFunction.run, launch.DIRECT_LAUNCH = compile_only, False
-    F.grouped_mm = lambda input, weight, offs: input.new_empty(len(input), weight.shape[2])
-    launches.card_of = lambda _: tiles.card_with(100, capability // 10)
-    ends = torch.zeros(8, dtype=torch.int32)
-
-    def zeros(*shape):
-        return torch.zeros(shape, dtype=torch.bfloat16)
-
-    cases = [(RowFormat(2048), 1536), (RowFormat(2880, 32, table="fp4"), 2880)]
-    for fmt, rows in cases[: 1 + everything]:
-        stack = torch.zeros(8, rows, fmt.row_bytes, dtype=torch.uint8)
-        for transposed in (False, True):
-            inputs, outputs = (rows, fmt.columns) if transposed else (fmt.columns, rows)
-            ways = [(launches.fused, 8), (launches.fused, 256)] * everything
-            for way, count in (*ways, (launches.fused, 1024), (launches.decoded, 1024)):
-                added = (zeros(count, 16), zeros(8, 16, outputs)), zeros(8, outputs)
-                out = zeros(count, outputs)
-                way(
-                    zeros(count, inputs),
-                    torch.zeros(count).long(),
-                    stack,
-                    fmt,
-                    transposed,
-                    ends,
-                    *added,
-                    out,
-                )
-        fast.chosen_product(zeros(1, fmt.columns), stack, fmt, False, ends.long())
-    wide = zeros(64, 2048), torch.zeros(64).long()
-    fast.outer(fast.narrow(*wide, zeros(8, 16, 2048), ends), *wide, ends)
-    fast.collect(zeros(64, 2048), torch.zeros(8, 8, dtype=torch.int64))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_kernels_compile(capability):
-    # A process of its own, since this one may have defined the kernels for the interpreter.
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    script = f"from tests.test_grouped import compile_all; compile_all({capability}, True)"
-    subprocess.run([sys.executable, "-c", script], check=True, env=environment)

@@ -113,7 +113,9 @@ def _multiply(
         right = tl.load(narrow + token * rank + tall, live & (tall < rank), 0.0)
         total = tl.dot(left, right, total)
     if CALL.bias:
-        total += tl.load(bias + expert * outputs + output, inside, 0.0).to(tl.float32)
+        # As a vector: Triton 3.6 would load a column again for every token.
+        own = across + tl.arange(0, width)
+        total += tl.load(bias + expert * outputs + own, own < outputs, 0.0).to(tl.float32)[:, None]
     tl.store(out + token * outputs + output, total.to(dtype), live & inside)
 
 

@@ -1,0 +1,178 @@
+"""Calls that launch every Triton kernel, at the widths of real models.
+
+To cover a new kernel, add a function here that calls it on CPU tensors, as its users do. Launches
+only compile, so the tensors' values mean nothing.
+"""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from shardq.format import RowFormat
+from shardq.kernels.feedback import TILE, levels
+from shardq.kernels.step.reference import HeadNorms
+from shardq.kernels.triton import dequantize, feedback, grouped, quantize, startup, step, tiles
+from shardq.kernels.triton.matmul import Matmul
+
+CPU = torch.device("cpu")
+USUAL, RAGGED = RowFormat(4096), RowFormat(1100, 32, double_quant=False)
+EXPERT = RowFormat(2048)
+CALLS = {}
+# Kernels that look a word up for each value, which no vector load can do.
+READ_TABLES = {"codes_kernel"}
+
+
+def compiled(oldest=80, sweep=False, aligned=True):
+    """Register a call for cards from sm_`oldest` on.
+
+    A `sweep` needs --slow. Without rows that are `aligned` to 16 bytes, loads may be narrow.
+    """
+
+    def register(function):
+        call = SimpleNamespace(function=function, oldest=oldest, sweep=sweep, aligned=aligned)
+        CALLS[function.__name__] = call
+        return function
+
+    return register
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def packed(fmt, *rows):
+    return empty(*rows, fmt.row_bytes, dtype=torch.uint8)
+
+
+@compiled(oldest=75)
+def warm_up():
+    startup._empty_kernel[(1,)](enable_fp_fusion=False)
+
+
+@compiled(oldest=75)
+def codec(fmt=USUAL, dtype=torch.bfloat16):
+    quantize(empty(8, fmt.columns, dtype=dtype), fmt)
+    dequantize(packed(fmt, 8), fmt, dtype)
+
+
+@compiled(oldest=75)
+def rounding_with_feedback():
+    weights, carry = empty(TILE, 14336, dtype=torch.float32), torch.empty(TILE, TILE)
+    codes = empty(*weights.shape, dtype=torch.uint8)
+    feedback.round_tile(weights, weights, weights, carry, codes, levels(CPU))
+
+
+@compiled()
+def fused_matmuls(fmt=USUAL, dtype=torch.bfloat16, narrow=True):
+    card = tiles.card_of(CPU)
+    for tokens, tile in tiles.tiles_for(card, 4096, fmt):
+        if narrow or not tile.narrow:
+            input = empty(tokens, fmt.columns, dtype=dtype)
+            product = Matmul(tile, card, fmt, 4096, True, dtype, CPU).bind(input.shape)
+            product(input, packed(fmt, 4096), empty(4096, dtype=dtype))
+
+
+@compiled(oldest=75, sweep=True, aligned=False)
+def codec_of_ragged_rows():
+    codec(RAGGED, torch.float16)
+
+
+@compiled(sweep=True, aligned=False)
+def fused_matmuls_of_ragged_rows():
+    fused_matmuls(RAGGED, torch.float16)
+
+
+@compiled(sweep=True)
+def wide_matmuls_of_blocks_of_32(block_size=32):
+    for double_quant in (True, False):
+        fused_matmuls(RowFormat(4096, block_size, double_quant=double_quant), narrow=False)
+
+
+@compiled(sweep=True)
+def wide_matmuls_of_other_blocks():
+    for block_size in (16, 64, 512):
+        wide_matmuls_of_blocks_of_32(block_size)
+
+
+@compiled()
+def merge():
+    fmt, factors = RowFormat(4096), (torch.empty(16, 4096), torch.empty(1024, 16))
+    step.decode_merged(packed(fmt, 1024), fmt, *factors, 2.0, empty(1024, 4096))
+
+
+@compiled()
+def int8_rounding():
+    fmt, peaks = RowFormat(4096), torch.empty(4096)
+    weight, codes = packed(fmt, 1024), empty(1024, 4096, dtype=torch.int8)
+    for transposed in (False, True):
+        step.measure_weight(weight, fmt, torch.bfloat16, transposed, peaks)
+        step.decode_to_int8(weight, fmt, torch.bfloat16, transposed, peaks, codes)
+    for width in (4096, 28672):
+        step.round_to_int8(empty(1, width))
+
+
+@compiled()
+def int8_product():
+    for outputs, inputs, rank in ((6144, 4096, 48), (4096, 14336, 0), (2880, 2880, 16)):
+        left, right = (empty(rows, inputs, dtype=torch.int8) for rows in (256, outputs))
+        thin = (empty(256, rank), empty(outputs, rank)) if rank else None
+        out = empty(256, outputs)
+        step.int8_product(left, torch.empty(256), right, torch.empty(outputs), thin, out)
+
+
+@compiled()
+def gate():
+    joined, shares = empty(8, 28672), empty(8, 1)
+    step.gate_backward(joined, step.gate_forward(joined, "silu"), "gelu_tanh")
+    grad = step.weighted_gate_forward(joined, shares, "silu")
+    step.weighted_gate_backward(joined, shares, grad, "silu")
+
+
+@compiled()
+def heads():
+    joined, angles = empty(1, 2, 6144), empty(2, 1, 2, 128)
+    grads = step.heads_forward(joined, *angles, (32, 8), None)
+    step.heads_backward(grads, *angles, joined, HeadNorms(empty(128), empty(128), 1e-6, 0.0))
+
+
+@compiled()
+def norm():
+    hidden = empty(8, 4096)
+    step.norm_forward(hidden, hidden[0], (1e-6, 1.0), hidden)
+    step.norm_backward(hidden, hidden[0], (1e-6, 1.0), hidden, hidden)
+
+
+@compiled()
+def softmax():
+    step.log_softmax_at(empty(1, 128256), empty(1, dtype=torch.int64), 1.0, None, True)
+
+
+@compiled()
+def expert_products(fmt=EXPERT, rows=1536, counts=(1024,)):
+    launches = sys.modules[grouped.product.__module__]
+    stack, ends = packed(fmt, 8, rows), empty(8, dtype=torch.int32)
+    ways = [*((launches.fused, count) for count in counts), (launches.decoded, 1024)]
+    for transposed in (False, True):
+        inputs, outputs = (rows, fmt.columns) if transposed else (fmt.columns, rows)
+        for way, count in ways:
+            input = empty(count, inputs), torch.zeros(count, dtype=torch.int64)
+            added = (empty(count, 16), empty(8, 16, outputs)), empty(8, outputs)
+            with mock.patch.object(F, "grouped_mm", return_value=empty(count, outputs)):
+                way(*input, stack, fmt, transposed, ends, *added, empty(count, outputs))
+    grouped.chosen_product(empty(1, fmt.columns), stack, fmt, False, ends.long())
+
+
+@compiled(sweep=True)
+def expert_products_of_other_sizes():
+    expert_products(counts=(8, 256))
+    expert_products(RowFormat(2880, 32, table="fp4"), 2880, (8, 256, 1024))
+
+
+@compiled()
+def expert_adapters():
+    wide, ends = (empty(64, 2048), empty(64, dtype=torch.int64)), empty(8, dtype=torch.int32)
+    grouped.outer(grouped.narrow(*wide, empty(8, 16, 2048), ends), *wide, ends)
+    grouped.collect(empty(64, 2048), empty(8, 8, dtype=torch.int64))
