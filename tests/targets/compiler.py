@@ -46,6 +46,7 @@ def compile_launches(capability):
         return compiled
 
     JITFunction.run, launch.DIRECT_LAUNCH = compile_only, False
+    launch.Kernel._compiled_launch = lambda kernel, *_: kernel._launch_through_triton
     return results
 
 
