@@ -5,7 +5,8 @@ only compile, so the tensors' values mean nothing.
 """
 
 import sys
-from types import SimpleNamespace
+from collections.abc import Callable
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -21,19 +22,21 @@ CPU = torch.device("cpu")
 USUAL, RAGGED = RowFormat(4096), RowFormat(1100, 32, double_quant=False)
 EXPERT = RowFormat(2048)
 CALLS = {}
-# Kernels that look a word up for each value, which no vector load can do.
-READ_TABLES = {"codes_kernel"}
 
 
-def compiled(oldest=80, sweep=False, aligned=True):
-    """Register a call for cards from sm_`oldest` on.
+class Call(NamedTuple):
+    function: Callable[[], None]
+    oldest: int = 80  # The first compute capability that it serves.
+    sweep: bool = False  # Whether it needs --slow.
+    aligned: bool = True  # No vector load can read rows that do not start at multiples of 16 bytes.
+    gathers: tuple[str, ...] = ()  # Kernels that look up many single words, as in a table.
 
-    A `sweep` needs --slow. Without rows that are `aligned` to 16 bytes, loads may be narrow.
-    """
+
+def compiled(**options):
+    """Register a function, with any of `Call`'s options."""
 
     def register(function):
-        call = SimpleNamespace(function=function, oldest=oldest, sweep=sweep, aligned=aligned)
-        CALLS[function.__name__] = call
+        CALLS[function.__name__] = Call(function, **options)
         return function
 
     return register
@@ -52,7 +55,7 @@ def warm_up():
     startup._empty_kernel[(1,)](enable_fp_fusion=False)
 
 
-@compiled(oldest=75)
+@compiled(oldest=75, gathers=("codes_kernel",))
 def codec(fmt=USUAL, dtype=torch.bfloat16):
     quantize(empty(8, fmt.columns, dtype=dtype), fmt)
     dequantize(packed(fmt, 8), fmt, dtype)
@@ -91,9 +94,15 @@ def wide_matmuls_of_blocks_of_32(block_size=32):
         fused_matmuls(RowFormat(4096, block_size, double_quant=double_quant), narrow=False)
 
 
+@compiled(sweep=True, gathers=("wide_kernel",))
+def wide_matmuls_of_blocks_of_16():
+    """Each thread reads more words of scales than of codes."""
+    wide_matmuls_of_blocks_of_32(16)
+
+
 @compiled(sweep=True)
-def wide_matmuls_of_other_blocks():
-    for block_size in (16, 64, 512):
+def wide_matmuls_of_larger_blocks():
+    for block_size in (64, 512):
         wide_matmuls_of_blocks_of_32(block_size)
 
 

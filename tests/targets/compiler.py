@@ -77,8 +77,7 @@ def load_widths(compiled):
     return +widths
 
 
-def faults_of(compiled, aligned=True):
-    """Rows that are not `aligned` to 16 bytes cannot be read by vector loads."""
+def faults_of(compiled, call):
     shared, limit = compiled.metadata.shared, SHARED_KIB[compiled.metadata.target.arch] << 10
     (registers, spills), widths = resources(compiled), load_widths(compiled)
     loads = ", ".join(f"{count} x {width} B" for width, count in sorted(widths.items()))
@@ -87,12 +86,12 @@ def faults_of(compiled, aligned=True):
         yield f"needs {shared} bytes of shared memory, of {limit}"
     if spills:
         yield f"spills registers, in {spills} stores"
-    if compiled.name in calls.READ_TABLES:
+    if compiled.name in call.gathers:
         del widths[4]
     # Single scales and biases are rightly narrow, but are few beside the data.
     read = Counter({width: width * count for width, count in widths.items()})
     vectors = sum(size for width, size in read.items() if width >= 16)
-    if aligned and (vectors < read.total() / 2 or read[1] + read[2] > read.total() / 10):
+    if call.aligned and (vectors < read.total() / 2 or read[1] + read[2] > read.total() / 10):
         yield f"has unvectorised loads: {loads}"
 
 
@@ -128,7 +127,7 @@ def main():
         calls.CALLS[name].function()
         for function, compiled in results.values():
             uncovered.discard(function)
-            found = faults_of(compiled, calls.CALLS[name].aligned)
+            found = faults_of(compiled, calls.CALLS[name])
             faults += [f"{name}: {compiled.name} {fault}" for fault in found]
         results.clear()
     if not args.names and served == names:

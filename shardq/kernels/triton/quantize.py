@@ -184,11 +184,14 @@ def kernels_for(
         "SEARCH": fmt.search,
         "WIDE": wide,
     }
+    options = {"num_warps": max(1, fmt.block_size // 1024)}
+    if slots * fmt.block_size != fmt.columns and torch.version.hip is None:
+        options["maxnreg"] = 255  # With the masks of a ragged row, ptxas stops at 168 and spills.
     span = shared["GROUP_BLOCKS"] or min(fmt.blocks, _SCALES)
     width = triton.next_power_of_2(span)
     scales = {"SPAN": span, "WIDTH": width, "TILE": max(1, _SCALES // width)}
     return (
-        Kernel(codes_kernel, device, shared | codes, num_warps=max(1, fmt.block_size // 1024)),
+        Kernel(codes_kernel, device, shared | codes, **options),
         Kernel(scales_kernel, device, shared | scales, num_warps=4),
     )
 
