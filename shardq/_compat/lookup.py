@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import pkgutil
+import sys
 from typing import Any, NoReturn
 
+TESTED_VERSIONS = {"torch": "2.11 to 2.16", "transformers": "5.17 to 5.27", "peft": "0.21 to 0.22"}
 
-class _Missing:
+
+def unexpected(library: str, problem: str) -> RuntimeError:
+    """The error for a private API that has changed. Ranks share a release, so all of them raise."""
+    installed = getattr(sys.modules.get(library), "__version__", "unknown")
+    works = f": {TESTED_VERSIONS[library]} work" if library in TESTED_VERSIONS else ""
+    return RuntimeError(
+        f"{problem} (this is {library} {installed}). "
+        f"Upgrade shardq, or install an earlier {library}{works}."
+    )
+
+
+class Missing:
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -15,10 +28,7 @@ class _Missing:
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         library = self.path.replace(":", ".").partition(".")[0]
-        raise RuntimeError(
-            f"shardq needs {self.path} here, which this release of {library} lacks. "
-            f"Upgrade shardq, or install an earlier {library}."
-        )
+        raise unexpected(library, f"shardq needs {self.path} here, which this release lacks")
 
 
 def find(path: str) -> Any:
@@ -26,4 +36,4 @@ def find(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
-        return _Missing(path)
+        return Missing(path)

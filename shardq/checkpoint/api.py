@@ -13,10 +13,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardq import _world
+from shardq._compat.torch_internals import local_part
 from shardq.checkpoint import fingerprint, folder, optimizer_state, packings, tensors, values
 from shardq.checkpoint.errors import CheckpointError, on_every_rank, some
 from shardq.checkpoint.model_state import ModelState
-from shardq.tensor.packing import repack_
+from shardq.tensor.nf4 import NF4Tensor
+from shardq.tensor.packing import check_cuts, repack_
 
 _MODEL = "model."
 
@@ -94,6 +96,8 @@ def load_checkpoint(
         _check_fit(state, stored, record, path)
         frozen = {name: state.tensors[name] for name in record["frozen"]}
         changes = packings.differences(state.tensors, record.get("packings"))
+        for name, change in changes.items():
+            check_cuts(state.tensors[name], change)
         to_reread = {
             name: change
             for name, change in changes.items()
@@ -113,6 +117,10 @@ def load_checkpoint(
         for name in changes.keys() - frozen.keys():
             repack_(state.tensors[name], changes[name])
         targets = {_MODEL + n: t.detach() for n, t in state.tensors.items() if n not in frozen}
+        for shard in map(local_part, targets.values()):
+            if isinstance(shard, NF4Tensor):
+                # Columns may arrive in pieces, and a row cannot hold both old and new scales.
+                shard.zero_()
         reader.read_into(targets | moments)
     with on_every_rank():
         state.finish_load(record["model"])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
+from shardq._compat import fsdp_internals
 from shardq.parallel.replicas import averaging
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -30,10 +31,12 @@ def shard(
     `options` are `fully_shard`'s, with a mesh. The parameters in `whole`, and any added later,
     stay outside FSDP2; see `replicas.keep_equal`, which also explains `entrances`.
     """
+    fsdp_internals.all_gather_record()  # If it has changed, say so before any weight is read.
     ignored = {*whole, *(options.get("ignored_params") or ())}
     for unit in (*units, [model]):
         if modules := [module for module in unit if not isinstance(module, FSDPModule)]:
             fully_shard(modules, **{**options, "ignored_params": ignored or None})
+    fsdp_internals.check_flags(model)
     averaging.keep_equal(model, options["mesh"], entrances)
 
 

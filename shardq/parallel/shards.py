@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,31 +12,37 @@ from torch.distributed.tensor import DTensor, Shard
 
 from shardq import _world
 from shardq._compat.torch_internals import is_strided, local_part
+from shardq.format import ceil_div
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return local_part(tensor.detach())
 
 
-def first_index(tensor: torch.Tensor) -> int:
-    """Where this rank's part starts along dimension 0."""
+def offsets(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Where this rank's part starts along each dimension."""
     if not isinstance(tensor, DTensor):
-        return 0
-    start, stop = 0, tensor.shape[0]
-    mesh = tensor.device_mesh
+        return (0,) * tensor.dim()
+    spans, mesh = [range(length) for length in tensor.shape], tensor.device_mesh
+    placement: Any
     # FSDP2 cuts what expert or tensor parallelism has left, though its mesh dimension is earlier.
-    for dim, placement in sorted(enumerate(tensor.placements), key=lambda p: is_strided(p[1])):
+    for axis, placement in sorted(enumerate(tensor.placements), key=lambda p: is_strided(p[1])):
         if placement.is_replicate():
             continue
-        if not (type(placement) is Shard or is_strided(placement)) or placement.dim != 0:  # type: ignore[attr-defined]
+        if not (type(placement) is Shard or is_strided(placement)):
             raise NotImplementedError(
-                f"Only weights sharded by rows can be loaded in place, not {tensor.placements}. "
-                "Load the model first, then apply tensor parallelism."
+                "Only sharded or replicated weights can be loaded in place, not "
+                f"{tensor.placements}. Load the model first, then distribute it."
             )
-        step = -(-(stop - start) // mesh.size(dim))
-        start = min(start + step * mesh.get_local_rank(dim), stop)
-        stop = min(start + step, stop)
-    return start
+        span = spans[placement.dim]
+        step = ceil_div(len(span), mesh.size(axis))
+        spans[placement.dim] = span[step * mesh.get_local_rank(axis) :][:step]
+    return tuple(span.start for span in spans)
+
+
+def first_index(tensor: torch.Tensor) -> int:
+    """Where this rank's part starts along dimension 0."""
+    return offsets(tensor)[0] if tensor.dim() else 0
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

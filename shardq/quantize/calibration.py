@@ -87,6 +87,13 @@ class Calibrator:
         self._left = dict.fromkeys(shares)
         self._solved: set[Key] = set()
         self._progress: list[Progress] = []
+        with self._together():
+            for name, share in shares.items():
+                if share.weight.shape[1:] != self._dense(name).shape[1:]:
+                    raise NotImplementedError(
+                        f"Calibration needs weights that are sharded along dimension 0, and {name} "
+                        "is not. Have shard_placement_fn return Shard(0) or None for it."
+                    )
 
     def run(self, bar: Callable[..., Any]) -> None:
         """`bar` is like `tqdm`."""

@@ -1,7 +1,8 @@
 """FSDP2's all-gather hooks. A shard sends one tensor, its packed rows, with codes and scales.
 
 [Note: gathered storage] FSDP2 frees and refills one buffer for each weight. The gathered NF4Tensor
-is made once, as a view of that buffer, so it holds values only between a gather and a reshard.
+is made once, as a view of that buffer, so it holds values only between a gather and a reshard. The
+same goes for the second buffer of [Note: joined weights].
 
 [Note: unused gathers] Backward prefetches groups that it may never use, such as frozen embeddings.
 FSDP2 frees their buffers at its end, after a wait that does nothing on CUDA: it gives a
@@ -18,12 +19,10 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardq._compat import fsdp_internals, torch_internals
-from shardq.format import ceil_div
-from shardq.tensor.creation import with_rows
+from shardq.tensor.cuts import Cut, cut_of
 from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
 
 _checked: WeakSet[nn.Module] = WeakSet()
@@ -34,10 +33,7 @@ def _check(shard: NF4Tensor, whole: Sequence[int], module: nn.Module) -> None:
     """All ranks raise here alike, before the collective."""
     plans = torch_internals.fsdp_plans(module, NF4Tensor)
     if shard.shape[1:] != whole[1:] or any(dim for dim, _ in plans):
-        raise NotImplementedError(
-            "fully_shard cannot gather packed NF4 weights placed with Shard(1) or a later "
-            "dimension. Have shard_placement_fn return Shard(0) or None for them."
-        )
+        fsdp_internals.require_any_dimension()
     if any(isinstance(p, NF4Tensor) and p.dim() == 1 for p in (shard, *_local_parameters(module))):
         raise NotImplementedError(
             "fully_shard cannot shard a 1-D NF4 parameter, which is a single packed row. "
@@ -67,13 +63,11 @@ class _PreAllGather:
 
     def __call__(
         self, mesh: Any, size: Sequence[int], stride: Any, module: nn.Module, policy: Any
-    ) -> tuple[tuple[Any, ...], None]:
+    ) -> tuple[tuple[Any, ...], Cut]:
         if module not in _checked:
             _check(self.shard, size, module)
-        rows = self.shard._rows
-        if missing := ceil_div(size[0], mesh.size()) - rows.shape[0]:
-            rows = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing))
-        return (fsdp_internals.all_gather_input(rows, padded=missing > 0),), None
+        cut = cut_of(self.shard, size, mesh.size())
+        return (fsdp_internals.all_gather_input(*cut.payload(self.shard._rows), cut.uneven),), cut
 
 
 def _guard_backward(device: torch.device) -> None:
@@ -95,17 +89,31 @@ def _wait_for_gathers(device: torch.device) -> None:
 
 @handles(FUNCTIONS, "fsdp_post_all_gather")
 def _post_all_gather(
-    shard: NF4Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
+    shard: NF4Tensor, gathered: Tensor, cut: Cut, dtype: torch.dtype, out: Tensor | None
 ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
     _guard_backward(gathered.device)
     if out is None:  # The first gather; see [Note: gathered storage].
-        return with_rows(shard, gathered, dtype), ()
-    out = torch_internals.local_part(out)
-    if type(out) is NF4Tensor and not (
-        out._format.same_layout(shard._format) and out._form == shard._form
+        if cut.joined:
+            _join(cut, gathered, rows := gathered.new_empty(cut.rows_shape))
+        else:
+            rows = gathered[: cut.rows_shape[0]]
+        weight = NF4Tensor(rows, cut.fmt, dtype, shard._form, swapped=shard._swapped)
+        return weight, (rows,) if cut.joined else ()
+    whole: Any = torch_internals.local_part(out)
+    if type(whole) is NF4Tensor and not (
+        whole._format.same_layout(cut.fmt) and whole._form == shard._form
     ):
         raise RuntimeError(
-            f"A sharded NF4 weight changed from {out._format} to {shard._format} after its first "
+            f"A sharded NF4 weight changed from {whole._format} to {cut.fmt} after its first "
             "forward. Load with assign=False, or load before the first forward."
         )
+    if cut.joined:
+        # Through `data`, or backward would take the refill for a change to what it saved.
+        _join(cut, gathered, whole._rows.data)
     return None
+
+
+def _join(cut: Cut, gathered: Tensor, rows: Tensor) -> None:
+    cut.join(gathered, rows)
+    # Or the weight would be held twice. FSDP2 allocates this buffer before each gather.
+    gathered.untyped_storage().resize_(0)

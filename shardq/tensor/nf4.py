@@ -190,7 +190,7 @@ class NF4Tensor(Tensor):
         *,
         out: Tensor | None = None,
     ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
-        return FUNCTIONS["fsdp_post_all_gather"](self, outputs[0], param_dtype, out)
+        return FUNCTIONS["fsdp_post_all_gather"](self, outputs[0], metadata, param_dtype, out)
 
     @classmethod
     def __torch_function__(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardq._compat import fsdp_internals
 from shardq._compat.torch_internals import local_part
-from shardq.format import RowFormat
+from shardq.format import RowFormat, ceil_div
 from shardq.tensor.nf4 import NF4Tensor, as_swapped
 
 
@@ -53,8 +54,26 @@ class Packing:
         return as_swapped(weight) if self.swapped else weight
 
 
+def check_cuts(parameter: Any, packing: Packing) -> None:
+    """Raise, on every rank alike, if the shards would start inside blocks of `packing`."""
+    if local_part(parameter) is parameter:
+        return
+    dim = parameter.dim() - (2 if packing.swapped else 1)
+    length = parameter.shape[dim]
+    for ranks, placement in zip(parameter.device_mesh.shape, parameter.placements, strict=True):
+        if getattr(placement, "dim", None) == dim and ceil_div(length, ranks) < length:
+            length = ceil_div(length, ranks)
+            if length % packing.block_size:
+                raise NotImplementedError(
+                    f"Shard({dim}) cuts a {tuple(parameter.shape)} weight at {length}, inside a "
+                    f"block of {packing.block_size} of the stored one. Use Shard(0) for it."
+                )
+
+
 def repack_(parameter: Tensor, packing: Packing) -> None:
     """Turn a packed parameter, sharded or not, into zeros that are packed as `packing`."""
-    with fsdp_internals.changing_bytes(parameter) as shard:
+    with fsdp_internals.changing_bytes(parameter) as sharded:
+        check_cuts(sharded, packing)
+        shard = local_part(sharded)
         rows = torch.zeros(packing.rows_shape(shard.shape), dtype=torch.uint8, device=shard.device)
         shard.data = packing.wrap(rows, shard.shape, shard.dtype)

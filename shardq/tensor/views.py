@@ -44,7 +44,7 @@ def inside_block(func: Any, tensor: NF4Tensor, column: int) -> NotImplementedErr
         func,
         f"it cuts the columns of a {tuple(tensor.shape)} weight at {column}, inside a block of "
         f"{tensor.block_size}. Cut on multiples of block_size or choose a smaller one; with "
-        "fully_shard use the default Shard(0), not Shard(1)",
+        "fully_shard use Shard(0) for this weight, not Shard(1)",
     )
 
 

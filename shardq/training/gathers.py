@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -12,9 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from shardq._compat import torch_internals
+from shardq._compat import fsdp_internals, torch_internals
 from shardq.parallel.experts import stays
-from shardq.tensor.nf4 import NF4Tensor
+from shardq.tensor.packing import Packing
 
 
 def gather_into_shared_memory(model: nn.Module) -> None:
@@ -26,9 +27,8 @@ def gather_into_shared_memory(model: nn.Module) -> None:
 
 
 def _gathered_bytes(parameter: DTensor) -> int:
-    shard = torch_internals.local_part(parameter)
-    if isinstance(shard, NF4Tensor):
-        return parameter.numel() // shard.row_format.columns * shard.row_format.row_bytes
+    if packing := Packing.of(parameter):
+        return math.prod(packing.rows_shape(parameter.shape))
     # Until it is reduced, a trained weight also has a whole gradient, in float32.
     return parameter.numel() * (parameter.element_size() + 4 * parameter.requires_grad)
 
@@ -53,6 +53,7 @@ class Gathers:
             self.release()
         if self._mesh is not None or not isinstance(self._blocks[0], FSDPModule):
             return
+        fsdp_internals.check_flags(self._model)
         # Neighbouring blocks may be gathered together, as one unit.
         sharded = (block for block in self._blocks if isinstance(block, FSDPModule))
         groups = [list(unit) for _, unit in groupby(sharded, torch_internals.fsdp_unit_of)]

@@ -148,7 +148,7 @@ def test_fingerprints_do_not_depend_on_the_sharding(world, shape):
     dense = torch.randn(shape)
     for whole in (dense, to_nf4(dense, search=False)):
         expected = fingerprint.take({"w": whole})["w"]
-        for placement in [Replicate(), Shard(0)] + [Shard(1)] * (whole is dense or len(shape) == 2):
+        for placement in (Replicate(), Shard(0), Shard(1)):
             part = distribute_tensor(whole, world.mesh, [placement], src_data_rank=None)
             found = fingerprint.take({"w": part})["w"]
             assert found["digest"] == expected["digest"]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from shardq import NF4Tensor, quantize_, to_nf4
 from shardq._compat import lookup, torch_internals
@@ -263,15 +263,6 @@ def test_an_integer_reshard_after_forward_is_refused(world):
     model = shard(build(world.device), world.mesh, reshard_after_forward=2)
     with pytest.raises(NotImplementedError, match="integer reshard_after_forward"):
         model(torch.ones(2, 70, device=world.device))
-
-
-@pytest.mark.parametrize("columns_a_rank", [64, 24])
-def test_shard_1_is_refused(world, columns_a_rank):
-    columns = columns_a_rank * world.size
-    layer = quantize_(nn.Linear(columns, 8, bias=False, device=world.device))
-    with pytest.raises(NotImplementedError, match=r"Shard\(1\)"):
-        fully_shard(layer, mesh=world.mesh, shard_placement_fn=lambda param: Shard(1))
-        layer(torch.ones(columns, device=world.device))
 
 
 def test_a_1d_parameter_is_refused(world):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +14,7 @@ import torch
 from transformers.utils.logging import tqdm
 
 from shardq import _world
+from shardq.format import RowFormat
 from shardq.hf.formats.files import Span
 from shardq.hf.formats.matrices import Matrix, as_matrix
 from shardq.hf.load.catalog import Entry
@@ -25,14 +29,41 @@ _ALIGNMENT = 256
 
 
 @dataclass
+class Part:
+    """A rank's shard and its place in the whole tensor, with dimensions in the file's order.
+
+    Rows are read whole, and quantized whole before they are cut: a row's scales share their
+    exponents, so only then does every placement get the same values.
+    """
+
+    shard: torch.Tensor
+    offsets: tuple[int, ...]
+    whole: tuple[int, ...]
+
+    def along(self, dim: int) -> slice:
+        return slice(self.offsets[dim], self.offsets[dim] + self.shard.shape[dim])
+
+    def runs(self) -> Iterator[range]:
+        """The stored rows that the shard needs, in order."""
+        spans = [range(length)[self.along(dim)] for dim, length in enumerate(self.whole[:-1])]
+        if _is_crosswise(self.shard):
+            spans[-1] = range(self.whole[-2])
+        cut = max((dim for dim, span in enumerate(spans) if len(span) < self.whole[dim]), default=0)
+        strides = [math.prod(self.whole[dim + 1 : -1]) for dim in range(cut + 1)]
+        for index in itertools.product(*spans[:cut], spans[cut][:1]):
+            first = sum(i * stride for i, stride in zip(index, strides, strict=True))
+            yield range(first, first + len(spans[cut]) * strides[cut])
+
+
+@dataclass
 class Piece:
-    """Rows `start` to `stop` of `matrix`, which go to `shard` from its row `row` on."""
+    """Rows `start` to `stop` of `matrix`, which go to `part` from row `row` of its reads on."""
 
     name: str
     matrix: Matrix
     start: int
     stop: int
-    shard: torch.Tensor
+    part: Part
     row: int
 
     def layout(self) -> tuple[list[tuple[Span, slice]], int]:
@@ -46,19 +77,24 @@ class Piece:
 
 def pieces(name: str, entry: Entry, tensor: torch.Tensor) -> Iterator[Piece]:
     """The reads that fill this rank's part of `tensor`."""
-    shard = shards.local(tensor).mT if entry.transposed else shards.local(tensor)
-    if shard.numel() == 0:
+    part = Part(shards.local(tensor), shards.offsets(tensor), tuple(tensor.shape))
+    if part.shard.numel() == 0:
         return
-    rows, columns = as_matrix(tuple(shard.shape))
-    first = shards.first_index(tensor) * (rows // shard.shape[0]) if shard.dim() else 0
-    step = max(1, PIECE_ELEMENTS // columns)
-    offset = 0
-    for matrix in entry.parts:
-        count = as_matrix(matrix.shape)[0]
-        stop = min(first + rows - offset, count)
-        for start in range(max(first - offset, 0), stop, step):
-            yield Piece(name, matrix, start, min(start + step, stop), shard, offset + start - first)
-        offset += count
+    if entry.transposed:
+        part = Part(part.shard.mT, *((*s[:-2], s[-1], s[-2]) for s in (part.offsets, part.whole)))
+    elif tensor.dim() < 2:
+        part = Part(part.shard.view(-1, 1), (sum(part.offsets), 0), as_matrix(part.whole))
+    step, row = max(1, PIECE_ELEMENTS // part.whole[-1]), 0
+    edges = [0, *itertools.accumulate(as_matrix(matrix.shape)[0] for matrix in entry.parts)]
+    for run in part.runs():
+        while run:
+            index = bisect.bisect(edges, run.start) - 1
+            start, count = (
+                run.start - edges[index],
+                min(len(run), step, edges[index + 1] - run.start),
+            )
+            yield Piece(name, entry.parts[index], start, start + count, part, row)
+            run, row = run[count:], row + count
 
 
 class _Reader:
@@ -88,7 +124,7 @@ class _Reader:
 def transfer(work: list[Piece], device: torch.device | None) -> None:
     """Read ahead in threads, and decode or quantize on `device` (by default, each shard's)."""
     sizes = [piece.layout()[1] for piece in work]
-    homes = [device or piece.shard.device for piece in work]
+    homes = [device or piece.part.shard.device for piece in work]
     gpu = next((home for home in homes if home.type == "cuda"), None)
     progress = tqdm(
         total=sum(sizes),
@@ -124,34 +160,47 @@ def _is_crosswise(shard: torch.Tensor) -> bool:
 def _write(
     piece: Piece, data: list[torch.Tensor], device: torch.device, unfinished: list[torch.Tensor]
 ) -> None:
-    matrix, shard, rows = piece.matrix, piece.shard, (piece.start, piece.stop)
-    place = slice(piece.row, piece.row + piece.stop - piece.start)
+    matrix, part, rows = piece.matrix, piece.part, (piece.start, piece.stop)
+    shard, place = part.shard, slice(piece.row, piece.row + piece.stop - piece.start)
     if _is_crosswise(shard):
-        _write_across(shard, piece.row, matrix.values(data, *rows).to(device), unfinished)
+        values = matrix.values(data, *rows)[:, part.along(-1)]
+        _write_across(part, piece.row, values.to(device), unfinished)
     elif not isinstance(shard, NF4Tensor):
-        shard.view(as_matrix(tuple(shard.shape)))[place].copy_(matrix.values(data, *rows))
-    elif matrix.fits(shard.row_format):
-        shard.packed[place].copy_(matrix.packed(data, *rows, shard.row_format))
+        values = matrix.values(data, *rows).reshape(-1, part.whole[-1])
+        shard.view(as_matrix(tuple(shard.shape)))[place].copy_(values[:, part.along(-1)])
     else:
-        # Rounded to the model's dtype first, as if the dense model had been loaded.
-        values = matrix.values(data, *rows).to(device, shard.dtype)
-        shard.packed[place].copy_(ops.quantize(values, shard.row_format))
+        fmt = shard.row_format.with_columns(part.whole[-1])
+        if matrix.fits(fmt):
+            packed = matrix.packed(data, *rows, fmt)
+        else:
+            # Rounded to the model's dtype first, as if the dense model had been loaded.
+            packed = ops.quantize(matrix.values(data, *rows).to(device, shard.dtype), fmt)
+        shard.packed[place].copy_(_some_columns(packed, fmt, part.along(-1)))
+
+
+def _some_columns(packed: torch.Tensor, fmt: RowFormat, columns: slice) -> torch.Tensor:
+    if columns == slice(0, fmt.columns):
+        return packed
+    window = columns.start, columns.stop - columns.start
+    return NF4Tensor(packed, fmt, torch.float32, window=window).packed
 
 
 def _write_across(
-    stack: torch.Tensor, row: int, values: torch.Tensor, unfinished: list[torch.Tensor]
+    part: Part, row: int, values: torch.Tensor, unfinished: list[torch.Tensor]
 ) -> None:
     """Blocks cross the file's rows, so an expert waits in `unfinished` until it is whole."""
-    height = stack.shape[1]
+    stack, height = part.shard, part.whole[1]
     while len(values):
         expert, first = divmod(row, height)
         some, values = values[: height - first], values[height - first :]
         row += len(some)
         if first == 0:
-            unfinished[:] = [some.new_empty(stack.shape[:0:-1], dtype=stack.dtype)]
+            unfinished[:] = [some.new_empty(stack.shape[2], height, dtype=stack.dtype)]
         unfinished[0][:, first : first + len(some)] = some.T
         if row % height == 0:
             target, whole = stack[expert].T, unfinished.pop()
             if isinstance(target, NF4Tensor):
-                whole, target = ops.quantize(whole, target.row_format), target.packed
-            target.copy_(whole)
+                fmt = target.row_format.with_columns(height)
+                target.packed.copy_(_some_columns(ops.quantize(whole, fmt), fmt, part.along(1)))
+            else:
+                target.copy_(whole[:, part.along(1)])

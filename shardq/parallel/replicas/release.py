@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from shardq._compat import torch_internals
+from shardq._compat import fsdp_internals, torch_internals
 from shardq.parallel import shards
 from shardq.parallel.replicas import averaging
 
@@ -21,6 +21,7 @@ def replicate_trained_(root: nn.Module) -> set[nn.Parameter]:
 
     A collective. An optimizer that holds the old ones gets the new ones at its next step.
     """
+    fsdp_internals.check_dropping(root)
     shards.reshard(root)
     trained = (p for p in root.parameters() if p.requires_grad and isinstance(p, DTensor))
     successors: dict[nn.Parameter, nn.Parameter] = {
