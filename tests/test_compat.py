@@ -59,5 +59,5 @@ def test_no_private_name_is_imported_behind_the_lookups_back():
 @pytest.mark.parametrize("path", ["torch:_C._gone", "torch._gone:name"])
 def test_a_missing_name_is_false_and_says_what_to_do(path):
     assert not find(path)
-    with pytest.raises(RuntimeError, match=f"needs {path} .* Upgrade shardq"):
+    with pytest.raises(RuntimeError, match=f"needs {path} .* Upgrade shardq.*2.11 to 2.16"):
         find(path)()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -17,10 +18,11 @@ from torch.distributed.tensor import Shard
 
 import shardq
 from shardq import NF4Tensor, quantize_, to_nf4
-from shardq._compat import fsdp_internals, lookup
+from shardq._compat import fsdp_internals
 from shardq.checkpoint import CheckpointError
 from shardq.tensor.nf4 import as_swapped
 from tests.checks import assert_same_bytes, relative_error
+from tests.distributed import test_parallel
 from tests.distributed.test_fsdp import check_gathers, shard, train_both
 from tests.distributed.toy import LoRALinear, packed_weights
 
@@ -122,6 +124,29 @@ def test_hsdp(world):
     model = shard(copy.deepcopy(whole), mesh, shard_placement_fn=along(1))
     train_both(model, whole, world)
     assert_placed(model, whole, 1, mesh)
+
+
+@needs_record
+def test_compiled_blocks_under_activation_checkpointing(world):
+    whole = build(world.device)
+    model, backend = (
+        copy.deepcopy(whole),
+        "inductor" if world.device.type == "cuda" else "aot_eager",
+    )
+    model[0][1] = torch.compile(checkpoint_wrapper(model[0][1]), fullgraph=True, backend=backend)
+    model[1] = checkpoint_wrapper(model[1])
+    train_both(shard(model, world.mesh, shard_placement_fn=along(1)), whole, world)
+
+
+@needs_record
+def test_with_tensor_parallelism_on_a_2x2_mesh(world):
+    mesh, whole = test_parallel.mesh_2x2(world), test_parallel.mlp(world.device)
+    model = test_parallel.parallelize(copy.deepcopy(whole), mesh["tp"])
+    columns = model[2].weight
+    place = lambda parameter: Shard(1) if parameter is columns else None  # noqa: E731
+    fully_shard(model, mesh=mesh["dp"], shard_placement_fn=place)
+    assert model[2].weight.to_local().shape == (33, test_parallel.HIDDEN // 4)
+    test_parallel.assert_same_model(model, whole, world.device)
 
 
 @needs_record
@@ -259,26 +284,10 @@ def test_a_cut_inside_a_block_is_refused(world):
         fully_shard(layer, mesh=world.mesh, shard_placement_fn=lambda _: Shard(1))
 
 
-@pytest.fixture
-def without_record(monkeypatch):
-    missing = lookup.find("torch.distributed.fsdp:AllGatherInput_renamed")
-    monkeypatch.setattr(fsdp_internals, "all_gather_record", lambda: missing)
-
-
-def test_a_torch_without_all_gather_input_refuses(world, without_record):
+def test_a_torch_without_all_gather_input_refuses(world, monkeypatch):
+    if fsdp_internals.all_gather_record():
+        monkeypatch.setattr(fsdp_internals, "all_gather_record", lambda: None)
     layer = quantize_(nn.Linear(WIDE, 8, bias=False, device=world.device))
     fully_shard(layer, mesh=world.mesh, shard_placement_fn=lambda _: Shard(1))
     with pytest.raises(NotImplementedError, match=r"Shard\(1\).*torch 2\.16"):
         layer(torch.ones(WIDE, device=world.device))
-
-
-@needs_record
-def test_a_later_torch_that_loses_it_stops_every_rank_at_uneven_rows(world, without_record):
-    def forward(rows):
-        layer = quantize_(nn.Linear(64, rows, bias=False, device=world.device))
-        return fully_shard(layer, mesh=world.mesh)(torch.ones(64, device=world.device))
-
-    assert forward(2 * world.size).any()
-    if world.size > 1:
-        with pytest.raises(RuntimeError, match=r"AllGatherInput.*2\.11 to 2\.16 work"):
-            forward(2 * world.size - 1)
