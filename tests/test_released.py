@@ -54,7 +54,8 @@ FLAGS = (
     "shard-size attention plan eval-every sample-tokens tensorboard "
     "no-compile compute columns config calibrate quantize-embeddings hang-timeout optimizer "
     "dpo-beta adapter expert-rank lora-dropout dora rslora add-tokens train-modules "
-    "expert-parallel sample-prompts prompts wandb"
+    "expert-parallel sample-prompts prompts wandb "
+    "data-weights txt disliked early-stopping schedule"
 )
 FIXTURES = Path(__file__).parent / "fixtures"
 # Each stored run, with its own flags. The later ones take what they lack from the first.
@@ -106,10 +107,62 @@ def test_a_stored_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys,
     ) + RUNS[run]
     assert main(flags.split()) == 0
     assert "resumed   after step 3" in capsys.readouterr().out
+    assert_as_logged()
+
+
+def assert_as_logged():
     logged = list(map(json.loads, Path("uninterrupted.jsonl").read_text().splitlines()))
     for name in ("loss", "grad_norm", "eval_loss", "tokens"):
         expected = {entry["step"]: entry[name] for entry in logged if name in entry}
         assert metrics("run", name) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.fixture
+def finished(tmp_path, monkeypatch):
+    """A run of version 2 with its cache, best adapter and exports, which its release extended.
+
+    That release read one file twice, trained on a held-out one, and learned disliked answers.
+    """
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "run-v2-finished", tmp_path / "stored"))
+    shutil.copytree(FIXTURES / "run-v1/model", "model")
+    config = Path("run/repeat.yaml")
+    config.write_text(config.read_text().replace("/tmp/stored", str(Path.cwd())))
+
+
+def test_a_finished_run_of_version_2_goes_on_from_its_own_settings(finished, capsys):
+    merged = Path("run/merged/model.safetensors").read_bytes()
+    resume = ["--out", "run", "--resume", "--steps", "6", "--cache-dir", "cache"]
+    shutil.copytree("model", "run/bitsandbytes")
+    assert main([*resume, "--export", "bitsandbytes"]) == 1
+    assert "bitsandbytes is not this run's" in capsys.readouterr().err
+    shutil.rmtree("run/bitsandbytes")
+    assert main(resume) == 0
+    output = capsys.readouterr().out
+    for remark in ("read again", "although the label is false", "also holds 3 of the held-out"):
+        assert remark in output
+    assert_as_logged()
+    assert Path("run/merged/model.safetensors").read_bytes() != merged
+    assert main(["--config", "run/repeat.yaml", *resume]) == 0  # Now from a record of today.
+    assert "resumed   after step 6" in capsys.readouterr().out
+
+
+def test_a_stored_best_adapter_gives_its_loss(finished):
+    flags = "--adapter run/best --out next --steps 1 --disliked skip --cache-dir cache"
+    assert main(["--config", "run/repeat.yaml", *flags.split()]) == 0
+    best = json.loads(Path("run/run.json").read_text())["best"]
+    assert metrics("next", "eval_loss")[0] == pytest.approx(best["eval_loss"], abs=3e-6)
+    assert metrics("run", "eval_loss")[0] != pytest.approx(best["eval_loss"], abs=3e-5)
+
+
+def test_a_checkpoint_with_weights_of_format_version_2_opens():
+    stacks = dict(sorted(torch.load(FIXTURES / "format-v2/weights.pt").items()))
+    expected = load_file(FIXTURES / "format-v2/decoded.safetensors")
+    model = torch.nn.ParameterList(torch.nn.Parameter(w, False) for w in stacks.values())
+    for weight in model:
+        weight.packed.zero_()
+    assert load_checkpoint(FIXTURES / "checkpoint-v2", model) == {"step": 2}
+    for name, weight in zip(stacks, model, strict=True):
+        assert torch.equal(weight.dequantize(), expected[name])
 
 
 def test_weights_of_format_version_2_open():

@@ -43,6 +43,11 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
+    def count(self) -> int:
+        """What their loss is a mean over: the pairs, or else the target tokens."""
+        targets = self.corpus.samples["targets"][self.order]
+        return len(targets) // 2 if self.corpus.paired else int(targets.sum())
+
     def __getitem__(self, sequence: int) -> PackedSequence:
         return [self.corpus[i] for i in self.order[self.edges[sequence] : self.edges[sequence + 1]]]
 
@@ -56,12 +61,19 @@ def held_out_count(samples: int, eval_size: float | None) -> int:
     return count
 
 
-def arrange(corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int) -> Sequences:
-    """Shuffle the corpus, and put the samples or pairs at positions `part` into sequences."""
+def arrange(
+    corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int, weights: Sequence[float] = ()
+) -> Sequences:
+    """Shuffle the corpus, and put the samples or pairs at positions `part` into sequences.
+
+    `weights` say how often to take those that came from each of the corpus's names.
+    """
     group = 2 if corpus.paired else 1
 
     def fill(folder: Path) -> None:
         order = _permutation(len(corpus) // group, seed, 0)[part.start : part.stop]
+        if any(weight != 1 for weight in weights):
+            order = _weighted(order, corpus.origins(group * order), weights, seed)
         edges = np.arange(len(order) + 1)
         if pack:
             lengths = corpus.samples["length"].reshape(-1, group)[order]
@@ -72,7 +84,17 @@ def arrange(corpus: Corpus, part: range, seq_len: int, pack: bool, seed: int) ->
         np.save(folder / "order.npy", (group * order[:, None] + np.arange(group)).ravel())
         np.save(folder / "edges.npy", group * edges)
 
-    return Sequences(cached(corpus.folder, [part.start, part.stop, pack, seed], fill))
+    return Sequences(cached(corpus.folder, [part.start, part.stop, pack, seed, weights], fill))
+
+
+def _weighted(
+    order: np.ndarray, origins: np.ndarray, weights: Sequence[float], seed: int
+) -> np.ndarray:
+    shares = ((order[origins == index], weight) for index, weight in enumerate(weights))
+    # Each share is shuffled, so a fraction of one is a random draw.
+    taken = [np.resize(own, math.ceil(round(len(own) * weight, 6))) for own, weight in shares]
+    joined = np.concatenate(taken)
+    return joined[_permutation(len(joined), seed, 0, 1)]
 
 
 def _permutation(count: int, *seed: int) -> np.ndarray:

@@ -20,6 +20,7 @@ from shardq.data.read import readers, sources
 from shardq.data.records import preferences, shapes
 from shardq.data.records.shapes import Chat, Columns
 from shardq.data.remarks import Notes, Remarks, blame, note
+from shardq.data.rules import Rules
 from shardq.data.tokenize.tokens import Encoded, Encoder, Rendered
 
 _BATCH_CHARS = 1 << 17
@@ -41,6 +42,8 @@ class Corpus:
         self.remarks: list[str] = summary["remarks"]
         self.has_chats: bool = summary["has_chats"]
         self.paired: bool = summary["paired"]  # Each chosen sample is followed by its rejected one.
+        self.counts: list[int] = summary["counts"]  # Of the samples from each name, in order.
+        self.contents: list[str] = summary["contents"]  # See `sources.content`.
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -50,6 +53,10 @@ class Corpus:
         tokens = self.tokens[start : start + length]
         return tokens["id"], tokens["target"]
 
+    def origins(self, indices: np.ndarray) -> np.ndarray:
+        """For each of these samples, the index of the name that it came from."""
+        return np.searchsorted(np.cumsum(self.counts), indices, side="right")
+
 
 def tokenize(
     names: Sequence[str],
@@ -58,18 +65,29 @@ def tokenize(
     cache: Path,
     columns: Columns | None = None,
     paired: bool = False,
+    rules: Rules | None = None,
 ) -> Corpus:
-    remarks, columns = Remarks(), dict(columns or {})
-    parts = [part for name in names for part in sources.resolve(name, remarks)]
-    key = [[*map(sources.identity, parts)], remarks.lines(), columns, encoder.identity(), seq_len]
+    remarks, columns, rules = Remarks(), dict(columns or {}), rules or Rules()
+    selected = sources.select(names, remarks, rules)
+    files = [[(part.name, content) for part, content in parts] for parts in selected]
+    key = [files, remarks.lines(), columns, encoder.identity(), seq_len, paired]
+    encode = partial(_encode, encoder, seq_len, columns, rules.disliked)
+    if paired:
+        encode = partial(_encode_pairs, encoder, seq_len, columns)
+
+    def batches() -> Iterator[tuple[int, _Batch]]:
+        for index, parts in enumerate(selected):
+            records = readers.read((part for part, _ in parts), columns, remarks, rules.documents)
+            yield from ((index, batch) for batch in _batches(records))
 
     def fill(folder: Path) -> None:
-        encode = partial(_encode_pairs if paired else _encode, encoder, seq_len, columns)
-        batches = _batches(readers.read(parts, columns, remarks))
-        with closing(workers.map_in_order(encode, batches)) as results:
-            _write(folder, results, remarks, ", ".join(names), paired)
+        results = workers.map_in_order(lambda item: (item[0], encode(item[1])), batches())
+        with closing(results):
+            summary = _write(folder, results, remarks, names)
+        summary |= {"paired": paired, "contents": [key for parts in files for _, key in parts]}
+        (folder / "summary.json").write_text(json.dumps(summary))
 
-    return Corpus(cached(cache, [*key, paired], fill))
+    return Corpus(cached(cache, [*key, rules.documents, rules.disliked], fill))
 
 
 class Fingerprint:
@@ -158,13 +176,15 @@ def _batches(found: Iterator[tuple[str, Any, int]]) -> Iterator[_Batch]:
         yield batch
 
 
-def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> _Result:
+def _encode(
+    encoder: Encoder, seq_len: int, columns: Columns, disliked: str, batch: _Batch
+) -> _Result:
     # All are rendered before any is tokenized: taking turns would keep emptying the CPU's cache.
     ready = []
     for place, raw in batch:
         notes: Notes = {}
         with blame(place):
-            parsed = shapes.parse(raw, columns, notes)
+            parsed = shapes.parse(raw, columns, notes, disliked)
             record = encoder.render(parsed, notes) if isinstance(parsed, Chat) else parsed
         ready.append((place, record, notes))
 
@@ -177,7 +197,8 @@ def _encode(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batch) -> 
                 encoded = encoder.chat(record, seq_len)
         else:
             encoded = None if record is None else encoder.text(record, notes)
-        samples += fit(encoded, isinstance(record, str), seq_len, encoder.bos, notes)
+        if shapes.DISLIKED not in notes:
+            samples += fit(encoded, isinstance(record, str), seq_len, encoder.bos, notes)
         for phrase, names in notes.items():
             remarks.add("record", phrase, place, names)
     has_chats = any(isinstance(record, Rendered) for _, record, _ in ready)
@@ -199,16 +220,19 @@ def _encode_pairs(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batc
 
 
 def _write(
-    folder: Path, results: Iterator[_Result], about_files: Remarks, name: str, paired: bool
-) -> None:
+    folder: Path, results: Iterator[tuple[int, _Result]], about_files: Remarks, names: Sequence[str]
+) -> dict[str, Any]:
+    """Takes each result with the index of its name, and returns a summary of them all."""
     fingerprint, remarks, largest_id, has_chats = Fingerprint(), Remarks(), 0, False
     stop_tokens: set[int] = set()
+    counts = [0] * len(names)
     with (
         open(folder / "tokens", "wb") as tokens_file,
         open(folder / "samples", "wb") as index_file,
         tqdm(desc="Tokenizing", unit=" records", disable=None, leave=False) as progress,
     ):
-        for result in results:
+        for index, result in results:
+            counts[index] += len(result.lengths)
             if len(result.lengths):
                 index_file.write(fingerprint.add(result.tokens, result.lengths).tobytes())
                 tokens_file.write(result.tokens.view(np.uint8).data)
@@ -219,13 +243,12 @@ def _write(
             progress.update(result.records)
     lines = about_files.lines() + remarks.lines()
     if not fingerprint.samples:
-        raise ValueError("; ".join([f"{name}: nothing to train on", *lines]))
-    summary = {
+        raise ValueError("; ".join([f"{', '.join(names)}: nothing to train on", *lines]))
+    return {
         "fingerprint": str(fingerprint),
         "largest_id": largest_id,
         "stop_tokens": sorted(stop_tokens),
         "remarks": lines,
         "has_chats": has_chats,
-        "paired": paired,
+        "counts": counts,
     }
-    (folder / "summary.json").write_text(json.dumps(summary))

@@ -20,12 +20,13 @@ from shardq.finetune import loop
 from shardq.finetune.console import printable, say, say_error
 from shardq.finetune.report import progress, samples, trackers
 from shardq.finetune.run import stopping, watch
-from shardq.finetune.run.folder import RunFolder
+from shardq.finetune.run.folder import RunFolder, not_shared
 from shardq.finetune.run.outputs import Outputs
 from shardq.finetune.run.step import Stepper
+from shardq.finetune.settings import repeat
 from shardq.finetune.settings.options import Options, fit_hardware
 from shardq.finetune.settings.record import Record
-from shardq.finetune.setup import calibration, inputs, plan, stop_tokens
+from shardq.finetune.setup import base, calibration, inputs, plan, stop_tokens
 from shardq.finetune.setup.model import Model, load_module
 from shardq.finetune.setup.remedies import naming_remedies
 
@@ -35,6 +36,7 @@ _CORRECTED = (
 )
 _UNPACKED = "this model would let packed samples see each other, so each has its own sequence"
 _USUAL_COLLECTIVE_SECONDS = 1800
+_LONGEST_WAIT_SECONDS = 1e8  # Three years. Timers overflow not far beyond.
 
 
 def run(options: Options) -> int:
@@ -44,6 +46,9 @@ def run(options: Options) -> int:
         disable_progress_bar()
     parent = os.getppid()
     try:
+        typed, ranks = options, options.plan or int(os.environ.get("WORLD_SIZE", "1"))
+        options = repeat.completed(typed, ranks)
+        taken = options.given - typed.given
         # Until training starts there is nothing to save, and Ctrl-C should not wait for a thread.
         with stopping.handling(signal.SIG_DFL):
             if options.plan or options.dry_run:
@@ -51,9 +56,13 @@ def run(options: Options) -> int:
                     _inspect(options)
             else:
                 # The watch names the rank that hangs, so it has to speak before torch does.
-                patience = max(_USUAL_COLLECTIVE_SECONDS, 2 * options.hang_timeout)
-                device = _world.join(timedelta(seconds=patience))
-                with watch.for_hangs(options.hang_timeout):
+                hang = min(options.hang_timeout, _LONGEST_WAIT_SECONDS)
+                device = _world.join(timedelta(seconds=max(_USUAL_COLLECTIVE_SECONDS, 2 * hang)))
+                if len(set(_world.gather(bool(taken)))) > 1:
+                    raise not_shared(options.out)
+                if taken:
+                    say("settings", f"those left out are taken from the run in {options.out}")
+                with watch.for_hangs(hang):
                     _fine_tune(options, device, parent)
         return 0
     except stopping.Stopped as stop:
@@ -88,7 +97,7 @@ def _as_begun(options: Options, resumed: Record | None) -> Options:
 
 def _inspect(options: Options) -> None:
     options = _as_begun(options, RunFolder(options.out).resumed(options))
-    config, options = inputs.read_config(options)
+    config, options = inputs.read_config(base.choose(options))
     if options.plan:
         print(plan.describe(config, fit_hardware(options, options.plan, gpu=True)))
     if options.dry_run:
@@ -106,7 +115,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
     with _world.together():
         trackers.check_installed(options)
         inputs.check_installed(options)
-        config, options = inputs.read_config(_as_begun(options, resumed))
+        config, options = inputs.read_config(base.choose(_as_begun(options, resumed)))
         tokenizer, options = inputs.read_tokenizer(options)
         revision = inputs.revision(options.model)
     gpu = device.type == "cuda"
@@ -120,7 +129,9 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
 
     with ExitStack() as held:
         held.enter_context(naming_remedies(options, config))
-        held.enter_context(folder.claim(options, config, record, former))
+        held.enter_context(
+            folder.claim(options, config, record, repeat.file_text(options, revision), former)
+        )
         remote = held.enter_context(trackers.remote(folder, options))
         module = load_module(options, config, device)
         calibration.apply_(module, options, data.train, device, resuming=resumed is not None)
@@ -152,8 +163,8 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
             stopping.deferred(parent) as stepper.poll,
             progress.Progress(folder, options, start, total, remote) as log,
         ):
-            loop.train(stepper, data, outputs, log, generate, start)
-        kinds = outputs.export_all(total)
+            last = loop.train(stepper, data, outputs, log, generate, start)
+        kinds = outputs.export_all(last)
         say("saved", *(str(options.out / kind) for kind in kinds))
         with folder.writing():
             progress.conclude(folder)

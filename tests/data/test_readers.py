@@ -1,5 +1,6 @@
 import csv
 import gzip
+import io
 import json
 import lzma
 import tracemalloc
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardq.data.read import files, readers, sources
+from shardq.data.read import files, json_files, readers, sources
 from shardq.data.records import shapes
 from shardq.data.records.messages import Message
 from shardq.data.records.shapes import Chat
@@ -195,6 +196,33 @@ def test_huge_record_is_refused(tmp_path, name, form, length):
         load(tmp_path / name, form % ("x" * length))
 
 
+ENDLESS = {
+    "a string": ('{"text": "', "x"),
+    "escapes": ('[{"text": "', r"\u4e2d"),
+    "a key": ('{"', "x"),
+    "messages": ('{"messages": [', '{"role": "user", "content": "a"},'),
+    "numbers": ('{"text": "a", "ids": [', "1,"),
+    "a wrapped record": ('{"data": [{"messages": [', '{"role": "user", "content": ""},\n'),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_a_huge_json_record_is_refused_before_it_is_read(monkeypatch, name):
+    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 5000)
+    opening, filling = ENDLESS[name]
+    stream = io.StringIO(opening + filling * 100_000)
+    with pytest.raises(ValueError, match="a, line 1: the record is longer than 5,000"):
+        list(json_files.read("a", stream, {}, Remarks()))
+    assert stream.tell() < 25 * 5000
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+def test_the_limit_is_on_each_record_of_a_wrapper(tmp_path, monkeypatch, orient):
+    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 100)
+    frame = pandas.DataFrame({"text": ["中" * 90] * 200})
+    assert load(tmp_path / "a.json", frame.to_json(orient=orient)) == ["中" * 90] * 200
+
+
 def test_json_array_is_streamed(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_RECORD_CHARS", 5000)
     items = [{"text": f"{i}" * 100} for i in range(10_000)]
@@ -367,7 +395,7 @@ def test_hub_names(tmp_path, monkeypatch):
     assert (load("owner/tables:train"), load("owner/tables:nb:test")) == (["007"], ["None"])
 
     def identity(source):
-        return [sources.identity(part) for part in sources.resolve(source, Remarks())]
+        return [sources.content(part) for part in sources.resolve(source, Remarks())]
 
     pandas.DataFrame(RECORDS).to_parquet("owner/arrow/train.parquet")
     assert load("owner/arrow:train") == [chat(*pair) for pair in PAIRS]

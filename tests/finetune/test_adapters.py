@@ -1,12 +1,13 @@
 """What the command can train: each kind runs sharded, resumes on other ranks, and exports."""
 
 import json
+import shutil
 import signal
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardq import from_pretrained
@@ -120,6 +121,62 @@ def test_an_adapter_goes_on_from_where_it_was(flags, reference, tmp_path, capsys
     assert metrics(run(flags, tmp_path / "on", *extra), "eval_loss")[0] == pytest.approx(last)
     run(flags, tmp_path / "other", *extra, "--lora-rank", "4", status=1)
     assert "keeps the shape that it has" in capsys.readouterr().err
+
+
+def test_an_adapter_brings_its_base(flags, reference, llama, tmp_path, capsys):
+    rest = [*flags[2:], "--adapter", str(reference / "adapter")]
+    *_, last = metrics(reference, "eval_loss").values()
+    out = run(rest, tmp_path / "out", "--steps", "1")
+    assert metrics(out, "eval_loss")[0] == pytest.approx(last)
+    assert "warning" not in capsys.readouterr().out
+    other = tiny.make_model(tmp_path / "other", initializer_range=0.2)
+    assert main([*rest, "--model", str(other), "--dry-run"]) == 0
+    assert f"was trained on {llama}, not on {other}" in capsys.readouterr().out
+
+
+def test_an_adapters_base_is_found_from_another_folder(flags, reference, llama, tmp_path, capsys):
+    out = shutil.copytree(reference, tmp_path / "out")
+    config = out / "adapter/adapter_config.json"
+    config.write_text(config.read_text().replace(str(llama), f"./{llama.name}"))
+    flags = [*flags[2:], "--adapter", str(out / "adapter"), "--dry-run"]
+    assert main(flags) == 0
+    (out / "repeat.yaml").unlink()
+    assert main(flags) == 1
+    assert "for which --model can name another: no such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["tokenizer.json", "tokenizer_config.json", "adapter_config.json", "adapter_model.safetensors"],
+)
+def test_a_cut_file_of_an_adapter_is_named(flags, reference, tmp_path, capsys, name):
+    file = shutil.copytree(reference / "adapter", tmp_path / "adapter") / name
+    file.write_bytes(file.read_bytes()[:100])
+    run(flags, tmp_path / "out", "--adapter", file.parent, status=1)
+    assert str(file) in capsys.readouterr().err
+
+
+def test_a_nan_in_an_adapter_is_not_blamed_on_the_rate(flags, reference, tmp_path, capsys):
+    shutil.copytree(reference / "adapter", tmp_path / "adapter")
+    tensors = load_file(reference / WEIGHTS)
+    next(iter(tensors.values()))[0, 0] = torch.nan
+    save_file(tensors, tmp_path / WEIGHTS)
+    run(flags, tmp_path / "out", "--adapter", tmp_path / "adapter", status=1)
+    message = capsys.readouterr().err
+    assert str(tmp_path / "adapter") in message and "--lr" not in message
+
+
+def test_an_adapter_with_new_tokens_goes_on(flags, tied, tmp_path):
+    extra = ("--model", tied, "--steps", "1")
+    first = run(flags, tmp_path / "first", *extra, "--add-tokens", "Ahoy", "<sea>")
+    second = run(flags, tmp_path / "second", *extra, "--adapter", first / "adapter")
+    assert metrics(second, "eval_loss")[0] == pytest.approx(metrics(first, "eval_loss")[1])
+
+
+def test_a_rate_that_is_too_high_for_dpo_is_noted(flags, pairs, capsys):
+    for rate, noted in ("2e-4", True), ("1e-5", False):
+        assert main([*flags, f"--data={pairs}", "--dpo-beta=0.1", "--lr", rate, "--dry-run"]) == 0
+        assert ("far too high for DPO" in capsys.readouterr().out) == noted
 
 
 def test_the_calibrated_base_is_stored_once(flags, reference, tmp_path, monkeypatch, capsys):

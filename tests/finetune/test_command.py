@@ -1,5 +1,6 @@
 """The whole command. Launches are slow, so each test checks all that its launch can show."""
 
+import json
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ from shardq.finetune.setup import memory
 from tests.finetune import tiny
 from tests.finetune.runs import STEPS, assert_same_run, interfere, snapshot, wait_for_step
 from tests.finetune.tiny import metrics
+from tests.hf import families
+from tests.hf.tiny import edit_config
 
 
 def test_a_run_learns_and_leaves_usable_results(reference, llama):
@@ -99,7 +102,9 @@ def test_bad_record_stops_every_rank_before_the_model_loads(launch, llama, tmp_p
         llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
     )
     (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"txt": "oops"}\n')
-    job = launch("--model", model, "--data", tmp_path / "bad.jsonl", ranks=2)
+    job = launch(
+        "--model", model, "--data", tmp_path / "bad.jsonl", "--hang-timeout=1e300", ranks=2
+    )
     output = job.finish(success=False)
     assert "bad.jsonl, line 2: expected text" in output[-600:]
     assert not (tmp_path / "out").exists()
@@ -190,6 +195,42 @@ def test_out_of_memory_names_flags_and_leaves_the_folder_free(flags, tmp_path, m
     assert main([*flags, "--out", str(tmp_path), "--steps", "1", "--seq-len", "50"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("file", "changes", "status"),
+    [
+        ("config.json", {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, 1),
+        ("config.json", {"auto_map": {"AutoConfig": "mine.Config"}}, 0),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["mine.Tokenizer", None]}}, 0),
+    ],
+)
+def test_nothing_asks_to_run_remote_code(
+    flags, llama, tmp_path, monkeypatch, file, changes, status
+):
+    asked = []
+    monkeypatch.setattr("builtins.input", lambda text: asked.append(text) or "n")
+    path = shutil.copytree(llama, tmp_path / "model") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert main([*flags, "--model", str(path.parent), "--dry-run"]) == status
+    assert not asked
+
+
+def test_kimi_k2_trains_with_no_remote_code(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("It asked to run remote code."))
+    model = families.save(tmp_path / "model", "deepseek_v3", vocab_size=512)
+    tiny.make_tokenizer().save_pretrained(model)
+    code = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "remote.Thing")
+    edit_config(model, model_type="kimi_k2", auto_map=code)
+    config = json.loads((file := model / "tokenizer_config.json").read_text())
+    config |= {"auto_map": {"AutoTokenizer": ["remote.Thing", None]}, "tokenizer_class": "Thing"}
+    file.write_text(json.dumps(config))
+    assert main([*flags, f"--model={model}", f"--out={tmp_path}/out", "--steps=1"]) == 0
+    assert list(metrics(tmp_path / "out")) == [1]
+    assert main([*flags[2:], f"--adapter={tmp_path}/out/adapter", "--dry-run"]) == 0
+    (model / "tokenizer.json").unlink()
+    assert main([*flags, f"--model={model}", "--dry-run"]) == 1
+    assert "needs code from its repository" in capsys.readouterr().err
+
+
 def test_dry_run_needs_no_weights(flags, llama, tmp_path, capsys):
     model = shutil.copytree(
         llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
@@ -211,6 +252,8 @@ def test_dry_run_needs_no_weights(flags, llama, tmp_path, capsys):
         ("--eval-size 60", "leaves none of 60 samples"),
         ("--data missing.jsonl", "no such file"),
         ("--lora-targets lm_head", "output head takes no adapter"),
+        ("--add-tokens <a> --lora-targets lm_head embed_tokens", "trains rows of lm_head"),
+        ("--early-stopping 2 --eval-size 0", "needs held-out samples"),
     ],
 )
 def test_bad_settings_are_explained(flags, tmp_path, capsys, extra, message):
@@ -218,7 +261,15 @@ def test_bad_settings_are_explained(flags, tmp_path, capsys, extra, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("bad", ["--lr nan", "--steps 0", "--steps 2 --epochs 1", "--seq-len 1"])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        *("--lr nan", "--steps 0", "--steps 2 --epochs 1", "--seq-len 1", "--epochs 1e308"),
+        *("--lr 1e300", f"--steps {10**400}", "--lora-rank 1000000000000", "--dpo-beta 0"),
+        *("--data-weights 1 2", "--data-weights 0", "--early-stopping 1 --eval-every 0"),
+    ],
+    ids=lambda bad: bad[:30],
+)
 def test_bad_flags_are_refused(capsys, bad):
     with pytest.raises(SystemExit, match="2"):
         main(bad.split())

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardq.finetune import launch, main
-from shardq.finetune.run.outputs import config_text
 from shardq.finetune.settings.options import parse
-from tests.finetune.tiny import metrics
+from shardq.finetune.settings.repeat import config_text
+from tests.finetune.tiny import ROOT, metrics
 
 
 @pytest.fixture
@@ -43,10 +44,66 @@ def from_file(tmp_path):
         ),
         ("out: ~/run", f"--out {os.path.expanduser('~/run')}"),
         ("# nothing", ""),
+        ("add_tokens: <a> <b>", "--add-tokens <a> <b>"),
+        ("add_tokens: |\n  <a>\n  <b>\n", "--add-tokens <a> <b>"),
+        ("columns: prompt=q completion=r", "--columns prompt=q completion=r"),
+        ("columns: [prompt=q completion=r]", "--columns prompt=q completion=r"),
+        ("columns: prompt = q, completion = r", "--columns prompt=q completion=r"),
+        ("data: a.csv, b/c\ndata-weights: 2 0.5", "--data a.csv b/c --data-weights 2 0.5"),
     ],
 )
 def test_a_config_means_what_the_flags_do(from_file, text, flags):
     assert from_file(text) == parse(flags.split())
+
+
+def test_paths_are_expanded_as_a_shell_would(from_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLACE", "/some/where")
+    for name in ("b.csv", "a.csv", "my a.csv b.txt", "$PLACE.txt"):
+        Path(name).touch()
+    options = from_file(
+        "out: $PLACE/run\nmodel: ${PLACE}/m\ndata: '?.csv'\neval-data: my a.csv b.txt\n"
+        "prompts: $PLACE.txt\ncolumns: text=Body Text"
+    )
+    assert (options.out, options.model) == (Path("/some/where/run"), "/some/where/m")
+    assert (options.data, options.eval_data) == (("a.csv", "b.csv"), ("my a.csv b.txt",))
+    assert (options.prompts, options.columns) == (Path("$PLACE.txt"), (("text", "body text"),))
+
+
+@pytest.mark.parametrize("key", ["data", "eval_data", "chat_template", "prompts", "model"])
+def test_a_missing_path_names_its_key_and_where_it_looked(
+    llama, tmp_path, monkeypatch, capsys, key
+):
+    monkeypatch.chdir(tmp_path)
+    Path("run.yaml").write_text(yaml.safe_dump({"model": str(llama), key: "a/b/c.txt"}))
+    assert main(["--config", "run.yaml", "--dry-run"]) == 1
+    assert f", {key}: no such file or folder: {tmp_path}/a/b/c.txt" in capsys.readouterr().err
+
+
+def test_a_flag_fills_in_a_templates_blank(from_file):
+    assert from_file("data:\nout: ''", "--data=a", "--out=b") == parse(["--data=a", "--out=b"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--lora-rnak 8", "--lora-rank"),
+        ("--data a --seq_len=8", "--seq-len"),
+        ("--learning-rate 1e-4", "--lr"),
+        ("-steps 3", "--steps"),
+        ("--nopack", "--no-pack"),
+    ],
+)
+def test_a_mistyped_flag_gets_a_suggestion(capsys, typed, meant):
+    with pytest.raises(SystemExit, match="2"):
+        parse(typed.split())
+    assert capsys.readouterr().err.endswith(f"the nearest is {meant}\n")
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/configs/*")), ids=lambda p: p.name)
+def test_the_example_configs_are_read_whole(file):
+    keys = {key.replace("-", "_") for key in yaml.safe_load(file.read_text())}
+    assert parse(["--config", str(file)]).given == keys
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -72,6 +129,15 @@ def test_flags_override_the_config(from_file):
         ("lr: [1, 2]", "give one value"),
         ("add-tokens:\n- [PAD]", "quotes around brackets"),
         ("steps: 1\nepochs: 1", "--steps or --epochs, not both"),
+        ("lr: 1\ndata:", "line 2, data: it has no value"),
+        ("data: []", "data: it has no value"),
+        ("model:", "model: it has no value"),
+        ('out: ""', "out: the path is empty"),
+        ('data: [""]', "data: the path is empty"),
+        ("out: $NOT_SET_ANYWHERE/run", "out: $NOT_SET_ANYWHERE is not set"),
+        ("add-tokens: <a>, <b>", "add-tokens: '<a>, <b>' may be one token or several"),
+        ("add-tokens: '[A] [B]'", "add-tokens: '[A] [B]' may be one token or several"),
+        ("data: a.csv\ndata-weights: 0,5", "'0,5' is not a number"),
         ("lr=1", "must hold lines such as"),
         ("data:\n\t- a", "cannot read --config"),
     ],

@@ -125,6 +125,28 @@ def test_escape_codes_do_not_reach_the_terminal(llama, tmp_path, capsys):
     assert output.count(r"\x1b[31m\r\x9b") == 3 and not set(output) & set("\x1b\r\x9b")
 
 
+@pytest.mark.parametrize("out", ["run", "."])
+def test_a_run_inside_its_data_resumes(llama, tmp_path, capsys, out):
+    (data := tmp_path / "data").mkdir()
+    write(data / "a.jsonl", [{"text": f"wave {i}"} for i in range(9)])
+    for steps in (1, 2):
+        extra = f"--resume --steps {steps} --eval-size 1 --cache-dir {data}/cache"
+        assert run(llama, data, data / out, extra) == 0
+    assert "resumed   after step 1" in capsys.readouterr().out
+    assert run(llama, data, tmp_path / "other", f"--dry-run --cache-dir {data}/cache") == 0
+    assert "9 samples to train on" in capsys.readouterr().out
+
+
+def test_held_out_samples_in_the_training_data_are_warned_of(llama, tmp_path, capsys):
+    records = [{"text": f"wave {i}"} for i in range(9)]
+    data = write(tmp_path / "all.jsonl", records)
+    held = write(tmp_path / "some.jsonl", [*records[:2], {"text": "wave x"}])
+    flags = f"--model {llama} --data {data} --cache-dir {tmp_path}/cache --dry-run --eval-data"
+    for file, count in (held, 2), (data, 9):
+        assert main([*flags.split(), str(file)]) == 0
+        assert f"also holds {count} of the held-out samples" in capsys.readouterr().out
+
+
 def test_columns_flag(llama, tmp_path, capsys):
     (data := tmp_path / "a.csv").write_text("id,type,Body Text\n0,text,Real sentence\n")
     flags = f"--model {llama} --data {data} --cache-dir {tmp_path} --dry-run".split()

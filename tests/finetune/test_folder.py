@@ -5,6 +5,7 @@ import fcntl
 import json
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,8 +16,10 @@ import pytest
 
 from shardq.finetune import main
 from shardq.finetune.run import lock
-from shardq.finetune.settings.options import SAMPLE
-from tests.finetune.runs import STEPS, interfere, snapshot
+from shardq.finetune.settings import repeat
+from shardq.finetune.settings.options import SAMPLE, parse
+from shardq.finetune.settings.record import Record
+from tests.finetune.runs import STEPS, assert_same_run, interfere, snapshot
 from tests.finetune.tiny import metrics
 
 
@@ -120,6 +123,86 @@ def test_a_users_files_are_left_alone(refusal, tmp_path, name):
     assert "choose another --out" in refusal(tmp_path, "--resume")
 
 
+@pytest.mark.parametrize("name", ["merged", "bitsandbytes", "adapter", "best"])
+def test_a_users_own_model_is_not_taken_for_an_export(finished, refusal, llama, name):
+    shutil.rmtree(finished / name, ignore_errors=True)
+    shutil.copytree(llama, finished / name)
+    assert f"{finished / name} is not this run's" in refusal(finished, "--resume")
+
+
+def test_a_copy_of_another_export_is_the_users_too(finished, refusal):
+    shutil.copytree(finished / "merged", finished / "bitsandbytes")
+    assert "bitsandbytes is not this run's" in refusal(finished, "--resume")
+
+
+def test_a_model_put_there_during_the_run_is_kept(flags, llama, tmp_path, monkeypatch, capsys):
+    interfere(monkeypatch, 1, lambda _: shutil.copytree(llama, tmp_path / "merged"))
+    flags = [*flags, "--out", str(tmp_path), "--steps=1", "--export", "merged", "--resume"]
+    assert main(flags) == 1
+    assert "merged is not this run's" in capsys.readouterr().err
+    assert [*snapshot(tmp_path / "merged").values()] == [
+        (llama / path.name).read_bytes() for path in snapshot(tmp_path / "merged")
+    ]
+    (tmp_path / "merged").rename(tmp_path / "mine")
+    assert main(flags) == 0
+    assert "resumed   after step 1" in capsys.readouterr().out
+
+
+WRONG_TYPES = [
+    *({"version": v} for v in ("2", 2.5, 0, None)),
+    *({"first_version": v} for v in ("2", None, 9)),
+    *({"best": v} for v in (3, [], {}, {"step": 1, "eval_loss": "low"})),
+    *({"model_config": v} for v in ("llama", [1])),
+    *({"settings": v} for v in ({"model": 3}, {"lr": "1"}, {"add_tokens": "a"}, {"data": []})),
+    {"id": []},
+]
+
+
+def test_a_record_with_a_field_of_the_wrong_type_is_damaged(flags, finished, refusal):
+    sound = json.loads((finished / "run.json").read_text())
+    for change in WRONG_TYPES:
+        wrong = sound | change | {"settings": sound["settings"] | change.get("settings", {})}
+        with pytest.raises((ValueError, KeyError, TypeError)):
+            Record.parse(json.dumps(wrong))
+    config = sound["model_config"] | {"hidden_size": "wide"}
+    (finished / "run.json").write_text(json.dumps(sound | {"model_config": config}))
+    assert "run.json cannot be read" in refusal(finished, "--resume")
+    (finished / "run.json").write_text(json.dumps(wrong))
+    (finished / "checkpoints").rename(finished / "away")
+    assert "run.json is damaged" in refusal(finished, "--resume")
+    (finished / "away").rename(finished / "checkpoints")
+    assert main([*flags, "--out", str(finished), "--resume"]) == 0
+    assert json.loads((finished / "run.json").read_text()) == sound
+
+
+def test_resume_alone_takes_the_runs_settings(flags, reference, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        interfere(patch, 22, lambda _: signal.raise_signal(signal.SIGTERM))
+        assert main([*flags, "--out", str(tmp_path / "first"), "--export", "merged"]) == 143
+    out = (tmp_path / "first").rename(tmp_path / "moved")
+    assert main(["--out", str(out), "--resume"]) == 0
+    assert "taken from the run in" in capsys.readouterr().out
+    assert_same_run(out, reference)
+    assert (out / "merged/config.json").exists() and not (tmp_path / "first").exists()
+
+
+def test_which_settings_a_resumed_run_takes(flags, finished):
+    def completed(*words, ranks=1):
+        return repeat.completed(parse([*words, "--out", str(finished), "--resume"]), ranks)
+
+    file = finished / "repeat.yaml"
+    file.write_text(file.read_text().replace("lr: 0.003", "lr: 0.5") + "shard-size: 4\n")
+    alone = completed(ranks=8)
+    assert (alone.lr, alone.steps, alone.save_every, alone.shard_size) == (3e-3, STEPS, 4, 4)
+    assert alone.tensorboard and completed(ranks=2).shard_size == 0
+    longer = completed("--epochs", "9", "--no-tensorboard", "--batch-size", "7")
+    assert (longer.steps, longer.epochs, longer.tensorboard, longer.lr) == (None, 9, False, 3e-3)
+    assert not completed(*flags).tensorboard  # A command in full stands as it is.
+    file.unlink()
+    assert (completed().lr, completed().steps, completed().model) == (3e-3, STEPS, alone.model)
+
+
 def test_a_picture_put_there_during_the_run_is_kept(flags, tmp_path, monkeypatch, capsys):
     interfere(monkeypatch, 1, lambda _: (tmp_path / "training.png").write_text("mine"))
     assert main([*flags, "--out", str(tmp_path), "--steps", "1"]) == 0
@@ -133,7 +216,7 @@ def test_a_finished_run_without_checkpoints_is_kept(finished, refusal):
 
 
 def test_a_newer_run_is_refused(finished, refusal):
-    (finished / "run.json").write_text(json.dumps({"version": 3}))
+    (finished / "run.json").write_text(json.dumps({"version": 4}))
     assert "newer shardq" in refusal(finished, "--resume")
 
 

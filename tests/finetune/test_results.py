@@ -5,11 +5,14 @@ import shutil
 import signal
 
 import pytest
+import torch
 import yaml
 from huggingface_hub import ModelCard
+from transformers import AutoConfig, get_scheduler
 
 from shardq.finetune import main
-from shardq.finetune.run.step import Stepper
+from shardq.finetune.run.step import Stepper, learning_rate
+from shardq.finetune.settings.options import SAMPLE, parse
 from shardq.finetune.setup import inputs
 from tests.finetune.runs import STEPS, interfere, snapshot
 from tests.finetune.tiny import metrics
@@ -44,20 +47,73 @@ def test_the_best_adapter_outlasts_worse_ones_and_a_resume(flags, tmp_path, monk
     assert (tmp_path / "best/tokenizer.json").exists()
 
 
-def test_the_best_adapter_outlasts_a_restart_with_no_checkpoint(flags, tmp_path, monkeypatch):
-    losses = iter([3.0, 2.0, float("nan"), 3.0, float("nan"), 3.0, float("nan")])
+def test_the_best_adapter_outlasts_a_restart_with_no_checkpoint(
+    flags, llama, tmp_path, monkeypatch, capsys
+):
+    losses = iter([3.0, 2.0, float("nan"), *[3.0, float("nan")] * 2, float("nan")])
     monkeypatch.setattr(Stepper, "evaluate", lambda *_: {"loss": next(losses)})
-    flags = [*flags, "--out", str(tmp_path), "--eval-every", "1", "--resume"]
+    monkeypatch.chdir(llama.parent)
+    cache = flags[2:4]
+    flags = [*flags, "--model", llama.name, "--out", str(tmp_path), "--eval-every=1", "--resume"]
     assert main(flags) == 1
     best = snapshot(tmp_path / "best")
     assert "- Step: 1\n" in (tmp_path / "best/README.md").read_text()
     assert not (tmp_path / "checkpoints").exists()
 
-    assert main(flags) == 1
+    assert main([*flags, "--steps", "9"]) == 1
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):  # The second ends before its first step, which leaves the log empty.
+        assert main(["--config", "repeat.yaml", "--resume", *cache]) == 1
+    assert capsys.readouterr().err.count("eval_loss is nan") == 4
+    assert main(["--config", "repeat.yaml", "--lr", "0.1", *cache]) == 1
+    assert "holds another run" in capsys.readouterr().err
     assert snapshot(tmp_path / "best") == best
 
-    assert main([*flags, "--steps", "9"]) == 1  # Another schedule never comes by that adapter.
-    assert "- Step: 0\n" in (tmp_path / "best/README.md").read_text()
+
+def test_early_stopping_counts_across_a_resume(flags, tmp_path, monkeypatch, capsys):
+    losses = [3.0, 3.5, 2.0, 2.5, 2.0, 1.0]
+    monkeypatch.setattr(
+        Stepper, "evaluate", lambda *_: {"loss": losses[max(metrics(tmp_path), default=0)]}
+    )
+    flags = [*flags, "--out", str(tmp_path), "--eval-every=1", "--save-every=0", "--resume"]
+    flags += ["--early-stopping=2", "--sample-tokens=0"]
+    with monkeypatch.context() as patch:
+        interfere(patch, 4, lambda _: signal.raise_signal(signal.SIGTERM))
+        assert main(flags) == 143
+    for _ in range(2):
+        assert main(flags) == 0
+        assert "early, after step 4" in capsys.readouterr().out
+    assert list(metrics(tmp_path)) == [1, 2, 3, 4]
+    assert "- Step: 2\n" in (tmp_path / "best/README.md").read_text()
+    assert "- Step: 4\n" in (tmp_path / "adapter/README.md").read_text()
+
+
+def test_each_held_out_file_has_a_loss(flags, tmp_path):
+    records = SAMPLE.read_text().splitlines(keepends=True)
+    files = {"a/dev.jsonl": records[:2], "b/dev.jsonl": records[2:9], "both.jsonl": records[:9]}
+    for name, part in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("".join(part))
+
+    def first_evaluation(out, *names):
+        extra = ["--out", tmp_path / out, "--eval-data", *(tmp_path / name for name in names)]
+        assert main([*flags, "--steps=1", "--sample-tokens=0", *map(str, extra)]) == 0
+        return lines(tmp_path / out / "metrics.jsonl")[0]
+
+    apart = first_evaluation("apart", "a/dev.jsonl", "b/dev.jsonl")
+    assert apart.keys() == {"step", "eval_loss", "eval_loss/a/dev.jsonl", "eval_loss/b/dev.jsonl"}
+    assert apart["eval_loss"] == pytest.approx(first_evaluation("all", "both.jsonl")["eval_loss"])
+    alone = first_evaluation("one", "b/dev.jsonl")["eval_loss"]
+    assert apart["eval_loss/b/dev.jsonl"] == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "constant"])
+def test_schedules_fall_as_those_of_transformers_do(schedule):
+    options = parse(["--lr", "1", "--warmup", "4", "--schedule", schedule])
+    kind = {"constant": "constant_with_warmup"}.get(schedule, schedule)
+    theirs = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)]), 4, 20).lr_lambdas[0]
+    expected = [0.25, 0.5, 0.75, 1, *map(theirs, range(4, 20))]  # Theirs wastes a step on zero.
+    assert [learning_rate(options, step, 20) for step in range(1, 21)] == pytest.approx(expected)
 
 
 def test_the_card_records_the_run_and_keeps_the_users_words(flags, reference, llama, tmp_path):
@@ -77,7 +133,7 @@ def test_the_card_records_the_run_and_keeps_the_users_words(flags, reference, ll
 
 @pytest.mark.hub
 def test_a_hub_model_has_a_revision():
-    inputs.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert len(inputs.revision("HuggingFaceTB/SmolLM2-135M-Instruct")) == 40
 
 

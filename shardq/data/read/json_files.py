@@ -9,11 +9,12 @@ from typing import IO, Any
 
 from shardq.data.read import files
 from shardq.data.read.files import Records
-from shardq.data.records.shapes import Columns, find_known_fields
+from shardq.data.records.shapes import FIELDS, Columns, find_known_fields
 from shardq.data.records.values import field_name
 from shardq.data.remarks import Remarks
 
 _OPERATOR = 0  # json-stream's type for brackets, colons and commas.
+_READ_CHARS = 1 << 14  # Left to itself, the parser reads one at a time.
 
 _AsObject = Callable[[list[tuple[str, Any]]], dict[str, Any]]
 
@@ -28,7 +29,7 @@ def read(name: str, stream: IO[str], columns: Columns, remarks: Remarks) -> Reco
             repeated.extend(key for key, item in pairs if item is not found[key])
         return found
 
-    for line, value in _values(name, stream, as_object):
+    for line, value in _values(name, stream, as_object, {*FIELDS, *columns.values()}):
         if repeated:
             phrase = "with a key given twice, of which the last counts"
             remarks.add("record", phrase, f"{name}, line {line}", repeated)
@@ -39,7 +40,9 @@ def read(name: str, stream: IO[str], columns: Columns, remarks: Remarks) -> Reco
             yield f"{name}, line {line}{f', record {same_line}' if counted else ''}", record
 
 
-def _values(name: str, stream: IO[str], as_object: _AsObject) -> Iterator[tuple[int, Any]]:
+def _values(
+    name: str, stream: IO[str], as_object: _AsObject, fields: set[str]
+) -> Iterator[tuple[int, Any]]:
     """Each value with its line. People save JSON Lines and whole documents under either suffix."""
     decode = json.JSONDecoder(object_pairs_hook=as_object).decode
     for number, line in enumerate(iter(lambda: stream.readline(files.MAX_RECORD_CHARS), ""), 1):
@@ -47,7 +50,7 @@ def _values(name: str, stream: IO[str], as_object: _AsObject) -> Iterator[tuple[
             try:
                 value = decode(text.removesuffix(","))
             except (ValueError, RecursionError):
-                yield from _streamed(name, _Lines(line, stream, number), as_object)
+                yield from _streamed(name, _Lines(line, stream, number), as_object, fields)
                 return
             yield number, value
 
@@ -58,42 +61,99 @@ class _Lines(io.TextIOBase):
     def __init__(self, first: str, rest: IO[str], number: int) -> None:
         self._first, self._rest = io.StringIO(first), rest
         self.number, self._at_start = number - 1, True
+        self.pending = 0  # Characters since the parser's last token, an escape counting as one.
+        self.overflowed = False  # The parser puts an error of its own in place of ours.
 
     def read(self, size: int | None = -1) -> str:
         size = -1 if size is None else size
         if not (text := self._first.readline(size) or self._rest.readline(size)):
             return ""
+        # The parser holds a whole string, and aborts the process if memory runs out for it.
+        if self.pending > 3 * files.MAX_RECORD_CHARS:  # A character may take two escapes.
+            self.overflowed = True
+            raise ValueError("too long")
+        self.pending += max(len(text) - 5 * text.count("\\u"), len(text) // 6)
         starts_line, self._at_start = self._at_start, text.endswith("\n")
         self.number += starts_line
         # Files that were joined keep their byte order marks.
         return (text.lstrip("\ufeff") or " ") if starts_line else text
 
 
-def _streamed(name: str, lines: _Lines, as_object: _AsObject) -> Iterator[tuple[int, Any]]:
+class _TooLarge(Exception):
+    pass
+
+
+def _streamed(
+    name: str, lines: _Lines, as_object: _AsObject, fields: set[str]
+) -> Iterator[tuple[int, Any]]:
     import json_stream
     from json_stream.base import StreamingJSONList, StreamingJSONObject
     from json_stream.select_tokenizer import default_tokenizer
+    from json_stream.tokenizer import tokenize
 
     def without_commas(source: _Lines) -> Iterator[tuple[int, Any]]:
-        # The parser needs none, and would refuse the one that an editor leaves after a last item.
-        return (token for token in default_tokenizer(source) if token != (_OPERATOR, ","))
+        # Where the Rust parser is missing, Python's takes its place, and has no such argument.
+        chunks = {} if default_tokenizer is tokenize else {"buffering": _READ_CHARS}
+        for token in default_tokenizer(source, **chunks):
+            source.pending = 0
+            # The parser needs none, and would refuse one that an editor leaves after a last item.
+            if token != (_OPERATOR, ","):
+                yield token
+
+    size = 0  # Of the record so far, which is refused before it fills the memory.
+
+    def grow(value: Any) -> Any:
+        nonlocal size
+        size += len(value) if isinstance(value, str) and value else 1
+        if size > 1.25 * files.MAX_RECORD_CHARS:  # Unlike the exact limit, this counts keys.
+            raise _TooLarge
+        return value
 
     def whole(value: Any) -> Any:
-        if isinstance(value, StreamingJSONObject):
-            return as_object([(key, whole(item)) for key, item in value.items()])
+        if isinstance(grow(value), StreamingJSONObject):
+            return as_object([(grow(key), whole(item)) for key, item in value.items()])
         return [*map(whole, value)] if isinstance(value, StreamingJSONList) else value
+
+    def record(value: Any) -> Any:
+        nonlocal size
+        size = 0
+        return whole(value)
+
+    def member(key: str, value: Any) -> Any:
+        """Of an outermost object, which may be wrapped around any number of records."""
+        if isinstance(value, StreamingJSONObject):  # A column or a record of pandas'.
+            return as_object([(index, record(item)) for index, item in value.items()])
+        if isinstance(value, StreamingJSONList) and field_name(key) not in fields:
+            nested = StreamingJSONObject | StreamingJSONList
+            counted = (whole, record)[key == "index"]  # pandas' has a number for each record.
+            return [(record if isinstance(item, nested) else counted)(item) for item in value]
+        return whole(value)
 
     start = None  # The line of the record that is being read.
     try:
         for document in json_stream.load_many(lines, tokenizer=without_commas):
             for value in document if isinstance(document, StreamingJSONList) else [document]:
-                start = lines.number
-                yield start, whole(value)
+                start, size = lines.number, 0
+                if value is document and isinstance(value, StreamingJSONObject):
+                    yield (
+                        start,
+                        as_object([(key, member(key, item)) for key, item in value.items()]),
+                    )
+                else:
+                    yield start, whole(value)
                 start = None
     except RecursionError:
         raise files.too_deep(f"{name}, line {start}") from None
+    except _TooLarge:
+        raise files.too_large(f"{name}, line {start}") from None
+    except MemoryError:
+        raise MemoryError(
+            f"{name}, line {start}: the object does not fit in memory; save a record on each line"
+        ) from None
     except (ValueError, OSError) as error:
         place, reason = f"{name}, line {start or lines.number}", str(error).partition("\n")[0]
+        if lines.overflowed:
+            raise files.too_large(place) from None
         remedy = "is the file cut short?" if "end of file" in reason else "correct or remove it"
         if "surrogate" in reason:
             remedy = "save the file as UTF-8"

@@ -13,25 +13,29 @@ from shardq.data.remarks import Remarks
 
 
 def read(
-    parts: Iterable[Part], columns: Columns, remarks: Remarks
+    parts: Iterable[Part], columns: Columns, remarks: Remarks, documents: bool = False
 ) -> Iterator[tuple[str, Any, int]]:
     """Yield each record's place, the record, and the length of its text."""
     for part in parts:
         place = None
-        for place, record in _records(part, columns, remarks):
+        for place, record in _records(part, columns, remarks, documents):
             yield place, record, files.measure(record, place)
         if place is None:
             remarks.add("file", "with no records", part.name)
 
 
-def _records(part: Part, columns: Columns, remarks: Remarks) -> Records:
+def _records(part: Part, columns: Columns, remarks: Remarks, documents: bool) -> Records:
     if isinstance(part, DataSet):
         yield from _numbered(part.name, part.records)
     elif part.kind in (".parquet", ".arrow"):
         yield from _numbered(part.name, _arrow(part))
     else:
         with part.text() as stream:
-            if part.kind == ".txt":
+            if part.kind == ".txt" and documents:
+                if len(text := stream.read(files.MAX_RECORD_CHARS + 1)) > files.MAX_RECORD_CHARS:
+                    raise files.too_large(part.name)
+                yield part.name, {"text": text.lstrip("\n").rstrip()}
+            elif part.kind == ".txt":
                 for number, line in enumerate(files.bounded_lines(part.name, stream), 1):
                     if text := line.strip():
                         place = f"{part.name}, line {number}"

@@ -32,10 +32,13 @@ SHAPES = (
 PAIR = ("chosen", "rejected")
 FIELDS = (
     *dict.fromkeys(name for shape in (*SHAPES, PAIR) for name in shape),
-    *("input", "context", "system", "history", "tools"),
+    *("input", "context", "system", "history", "tools", "label"),
 )
 EXPECTED = "text, messages, conversations, prompt and completion, or instruction and output"
 COLUMNS_HINT = "name your own with --columns, as in --columns prompt=NAME completion=NAME"
+_LABELS = ("label", "kto_tag")
+DISLIKED = "skipped: the label is false"
+_FALSE = ("false", "no", "0", "0.0")
 SPELLED_OUT = "with a list of messages spelled out in a string, read as messages"
 
 Columns = Mapping[str, str]  # The user's own name for each of some of FIELDS.
@@ -102,7 +105,9 @@ def note_unused(fields: dict[str, Any], notes: Notes) -> None:
         note(notes, UNUSED, *unused)
 
 
-def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
+def parse(
+    record: Any, columns: Columns, notes: Notes, disliked: str = "refuse"
+) -> str | Chat | None:
     """The text or chat in `record`, or None if it has nothing to learn. Raises ValueError."""
     names, filled = read_fields(record)
     shape = find_shape(filled, columns) or _best_filled(names, filled, columns)
@@ -118,6 +123,9 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
     if fields.keys() >= set(PAIR):
         note(notes, "with chosen and rejected answers, which only --dpo-beta learns from")
     refuse_media(fields, "the record")
+    # Beside a plain text, a label is its class rather than a verdict on an answer.
+    if (shape != ("text",) or "label" in columns) and _is_disliked(fields, disliked, notes):
+        return None
 
     parsed: str | Chat | None
     if shape == ("text",):
@@ -131,6 +139,24 @@ def parse(record: Any, columns: Columns, notes: Notes) -> str | Chat | None:
         parsed = _chat(fields, shape, notes)
     note_unused(fields, notes)
     return parsed
+
+
+def _is_disliked(fields: dict[str, Any], treatment: str, notes: Notes) -> bool:
+    """Whether to skip the record for its label."""
+    for name in (name for name in _LABELS if name in fields):
+        if field_name(fields[name]) not in _FALSE:
+            if treatment == "skip":
+                del fields[name]  # It has been used.
+        elif treatment == "refuse":
+            raise ValueError(
+                f"{name} is {fields[name]!r}, which marks a disliked answer, as in KTO's data; "
+                "pass --disliked skip to learn only the liked ones, or --disliked learn if the "
+                "label means something else"
+            )
+        else:
+            note(notes, DISLIKED if treatment == "skip" else "learned although the label is false")
+            return treatment == "skip"
+    return False
 
 
 def _best_filled(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from shardq.data.read.files import File
 from shardq.data.records.shapes import Chat
 from shardq.data.records.values import as_text, is_blank
 from shardq.data.remarks import UNUSED, Notes, note
@@ -38,17 +39,49 @@ class Rendered(NamedTuple):
 
 
 def load_tokenizer(model: str, chat_template: Path | None = None) -> Any:
-    from transformers import AutoTokenizer
-
-    # Mistral's own format gives neither a Jinja template nor the places of tokens in the text.
-    tokenizer = AutoTokenizer.from_pretrained(model, mistral_format=False)
+    try:
+        tokenizer = _without_remote_code(model)
+    except Exception as error:  # The Rust library raises the base class itself.
+        raise unreadable_tokenizer(model, error) from error
     fast = getattr(tokenizer, "is_fast", False)
     if not fast or tokenizer.eos_token_id is None or tokenizer.vocab_size < 8:
         raise ValueError(f"{model} needs a tokenizer.json and an end-of-sequence token")
     if chat_template:
-        tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
+        with File(str(chat_template), chat_template).text() as stream:
+            tokenizer.chat_template = as_text(stream.read(), str(chat_template))
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     return tokenizer
+
+
+def _without_remote_code(model: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.utils import cached_file
+
+    try:
+        # Mistral's own format gives neither a Jinja template nor the places of tokens in the text.
+        return AutoTokenizer.from_pretrained(model, mistral_format=False, trust_remote_code=False)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+    try:
+        cached_file(model, "tokenizer.json")  # It describes a tokenizer whole, whatever its class.
+    except OSError:
+        raise ValueError("it needs code from its repository, which shardq never runs") from None
+    return PreTrainedTokenizerFast.from_pretrained(model)
+
+
+def unreadable_tokenizer(model: str, error: Exception) -> ValueError:
+    """transformers' errors name no file."""
+    for name in ("tokenizer_config", "tokenizer", "special_tokens_map", "added_tokens", "vocab"):
+        if (path := Path(model, f"{name}.json")).is_file():
+            try:
+                json.loads(path.read_bytes())
+            except ValueError as reason:
+                return ValueError(f"{path} is damaged or cut short ({reason}); copy it again")
+    return ValueError(
+        f"cannot read the tokenizer of {model}; check that its tokenizer.json and "
+        f"tokenizer_config.json are there and whole ({type(error).__name__}: {error})"
+    )
 
 
 def add_tokens_(tokenizer: Any, tokens: Sequence[str]) -> list[int]:

@@ -15,8 +15,9 @@ from shardq import _world
 from shardq._compat.torch_internals import local_part
 from shardq.finetune.console import say
 from shardq.finetune.report import trackers
+from shardq.finetune.run.contents import PLOT
 from shardq.finetune.run.files import write_whole
-from shardq.finetune.run.folder import PLOT, PLOT_MARK, RunFolder
+from shardq.finetune.run.folder import PLOT_MARK, RunFolder
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup import memory
 from shardq.finetune.setup.model import Model
@@ -117,7 +118,13 @@ class Progress(ExitStack):
             text = f"loss {values['eval_loss']:.4f}"
             if "eval_accuracy" in values:
                 text += f", accuracy {values['eval_accuracy']:.0%}"
-            say("held out", f"{text} at step {step}")
+            prefix = "eval_loss/"
+            files = [
+                f"{v:.4f} on {n.removeprefix(prefix)}"
+                for n, v in values.items()
+                if n.startswith(prefix)
+            ]
+            say("held out", f"{text} at step {step}", *files)
 
 
 def conclude(folder: RunFolder) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -47,7 +48,7 @@ class Log:
         try:
             # A kill can leave the last line unfinished.
             entries = [json.loads(line) for line in content.split(b"\n")[:-1]]
-            return [{"step": entry["step"], **entry} for entry in entries]
+            return [{**entry, "step": operator.index(entry["step"])} for entry in entries]
         except (ValueError, KeyError, TypeError):
             raise FileExistsError(
                 f"{self.path} is damaged or another program's; move it, or choose another --out"

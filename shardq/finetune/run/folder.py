@@ -15,20 +15,19 @@ from shardq import _world
 from shardq.checkpoint import CheckpointError, is_complete, load_checkpoint, save_checkpoint, values
 from shardq.checkpoint import folder as checkpoint_folder
 from shardq.finetune.console import say
-from shardq.finetune.run import lock
+from shardq.finetune.run import contents, lock
+from shardq.finetune.run.contents import BASE, BEST, GENERATIONS, METRICS, MODELS, PLOT
 from shardq.finetune.run.files import Log, write_whole
 from shardq.finetune.run.step import Stepper
-from shardq.finetune.settings.flags import EXPORTS
-from shardq.finetune.settings.options import Options
-from shardq.finetune.settings.record import NewerRun, Record
+from shardq.finetune.settings.options import EXPORTS, Options
+from shardq.finetune.settings.record import RECORD, NewerRun, Record
+from shardq.finetune.settings.repeat import REPEAT
 from shardq.hf.exports.writer import STAGING_PREFIX
 
-BASE, BEST, REPEAT, PLOT = "calibrated-base", "best", "repeat.yaml", "training.png"
 PLOT_MARK = "Drawn by shardq"
 _KEPT_CHECKPOINTS = 2
-_METRICS, _GENERATIONS = "metrics.jsonl", "generations.jsonl"
 # The version of the run folder that each name came with.
-_FIRST_WRITTEN = {_METRICS: 1, _GENERATIONS: 2, BEST: 2, REPEAT: 2}
+_FIRST_WRITTEN = {METRICS: 1, GENERATIONS: 2, REPEAT: 2}
 
 
 class RunFolder:
@@ -36,9 +35,9 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics = Log(path / _METRICS)
-        self.generations = Log(path / _GENERATIONS)
-        self._record_file = path / "run.json"
+        self.metrics = Log(path / METRICS)
+        self.generations = Log(path / GENERATIONS)
+        self._record_file = path / RECORD
         self._check_lock: Callable[[], None] = lambda: None
 
     def resumed(self, options: Options) -> Record | None:
@@ -51,11 +50,12 @@ class RunFolder:
 
     @contextmanager
     def claim(
-        self, options: Options, config: Any, record: Record, former_data: str | None = None
+        self, options: Options, config: Any, record: Record, repeat: str, former_data: str | None
     ) -> Iterator[None]:
         """Hold the folder for the run that `record` describes, unless it belongs to another.
 
-        `former_data` is the fingerprint that an earlier version of shardq gave the same data.
+        `repeat` is its config. `former_data` is the fingerprint that an earlier version of
+        shardq gave the same data.
         """
         token = self.path / f".shared-{_world.gather(uuid.uuid4().hex)[0]}"
         self.record = record
@@ -68,8 +68,10 @@ class RunFolder:
             self._clear_staging()
             if stored and self._checkpoints():
                 self.record = replace(record, id=stored.id, best=stored.best)
+                self._mark_models(stored, options)
             else:
-                self._start_afresh(stored, _may_resume(options))
+                self._start_afresh(stored, options, config)
+                write_whole(self.path / REPEAT, repeat)  # In place of that of an earlier launch.
             token.touch()
 
         with ExitStack() as held:
@@ -78,7 +80,7 @@ class RunFolder:
             if _world.rank() == 0:
                 token.unlink()
             if not shared:
-                raise ValueError(f"--out {self.path} must be on a file system that all nodes share")
+                raise not_shared(self.path)
             self.record = _world.gather(self.record)[0]
             yield
 
@@ -87,38 +89,40 @@ class RunFolder:
 
     def _clear_staging(self) -> None:
         """Delete what writes that were killed left behind."""
-        for place in (".", BEST, *EXPORTS):
+        for place in (".", *MODELS):
             for staged in (self.path / place).glob(f"{STAGING_PREFIX}*"):
                 if staged.is_dir():
                     shutil.rmtree(staged)
                 else:
                     staged.unlink()
 
-    def _start_afresh(self, stored: Record | None, resumes: bool) -> None:
-        if stored and stored.settings == self.record.settings:  # Killed before any checkpoint.
-            keeps_best = resumes and stored.model_config == self.record.model_config
-            self.record = replace(
-                self.record, id=stored.id, best=stored.best if keeps_best else None
-            )
+    def _mark_models(self, stored: Record, options: Options) -> None:
+        """Before the record is of a version whose models have marks."""
+        for name in contents.own_models(self.path, stored, options.export):
+            contents.mark(self.path / name, self.record)
+
+    def _start_afresh(self, stored: Record | None, options: Options, config: Any) -> None:
+        if stored and not stored.changes(self.record, config, {"steps"}):  # Killed before a save.
+            best = stored.best if _may_resume(options) else None
+            self.record = replace(self.record, id=stored.id, best=best)
+            self._mark_models(stored, options)
+        if stored and self.record.best is None:
+            shutil.rmtree(self.path / BEST, ignore_errors=True)  # It is from before step 1.
         write_whole(self._record_file, self.record.text())
-        if self.record.best is None:
-            shutil.rmtree(self.path / BEST, ignore_errors=True)
         if stored and stored.settings.get("calibrate") and not self.record.settings["calibrate"]:
             shutil.rmtree(self.path / BASE, ignore_errors=True)
 
     def _check(self, record: Record, options: Options, config: Any) -> Record | None:
         """Refuse a folder with another run or a user's files; return its record, if any."""
         stored = self._stored()
-        exported = any((self.path / kind).exists() for kind in EXPORTS)
+        exported = any(contents.holds_files(self.path / kind) for kind in EXPORTS)
         if stored is None and (exported or self._step_folders()):
             raise FileExistsError(f"{self.path} holds other results; choose another --out")
-        if foreign := self._foreign_files(stored):
-            raise FileExistsError(
-                f"{foreign[0]} is not this run's, and would be overwritten; move it, or choose "
-                "another --out"
-            )
+        if foreign := self._foreign_files(stored, options):
+            raise contents.not_ours(foreign[0])
         self.generations.read()
         trained = any(entry["step"] for entry in self.metrics.read())
+        trained |= bool(stored and stored.best and stored.best["step"])  # A restart clears the log.
         if stored is None or not (trained or exported or self._step_folders()):
             return stored  # Empty, or left by a launch that failed before its first step.
         if exported and not self._checkpoints():
@@ -136,16 +140,18 @@ class RunFolder:
         if changes := stored.changes(record, config, free):
             raise FileExistsError(
                 f"{self.path} holds another run ({'; '.join(changes)}); "
-                "resume it with its own settings, or choose another --out"
+                "give only --out and --resume for its own settings, or choose another --out"
             )
         return stored
 
-    def _foreign_files(self, stored: Record | None) -> list[Path]:
+    def _foreign_files(self, stored: Record | None, options: Options) -> list[Path]:
         """What lies where a run writes, although none has written there."""
         version = stored.version if stored else 0
         names = [name for name, since in _FIRST_WRITTEN.items() if version < since]
         if stored is None or not self.may_draw_plot(stored):
             names.append(PLOT)
+        ours = contents.own_models(self.path, stored, options.export) if stored else []
+        names += [n for n in MODELS if n not in ours and contents.holds_files(self.path / n)]
         return [self.path / name for name in names if (self.path / name).exists()]
 
     def may_draw_plot(self, record: Record) -> bool:
@@ -244,12 +250,18 @@ class RunFolder:
             self._check_lock()
             yield
 
-    def require_lock(self) -> None:
+    def take(self, name: str) -> None:
+        """Make sure that the run may write the model `name`: a user may have saved one since."""
         with self.writing():
-            pass
+            if _world.rank() == 0:
+                path = self.path / name
+                if contents.holds_files(path) and not contents.is_marked(path, self.record):
+                    raise contents.not_ours(path)
+                contents.mark(path, self.record)
 
     def save(self, stepper: Stepper, step: int) -> None:
-        self.require_lock()
+        with self.writing():
+            pass  # The lock is still this job's.
         extra = {"step": step, "run": self.record.text(), **stepper.state()}
         path = self.path / "checkpoints" / f"step-{step:06}"
         save_checkpoint(path, stepper.model.module, stepper.optimizer, extra, include_frozen=False)
@@ -266,6 +278,10 @@ class RunFolder:
         with self.writing():
             if _world.rank() == 0:
                 write_whole(self._record_file, self.record.text())
+
+
+def not_shared(path: Path) -> ValueError:
+    return ValueError(f"--out {path} must be on a file system that all nodes share")
 
 
 def _may_resume(options: Options) -> bool:

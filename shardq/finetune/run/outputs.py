@@ -2,46 +2,21 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardq import _world
 from shardq.data.batches import Sequences
 from shardq.finetune.report import card
+from shardq.finetune.run import contents
+from shardq.finetune.run.contents import BEST
 from shardq.finetune.run.files import write_whole
-from shardq.finetune.run.folder import BEST, REPEAT, RunFolder
-from shardq.finetune.settings import config
-from shardq.finetune.settings.flags import EXPORTS, Flags
-from shardq.finetune.settings.options import ADAPTER_SHAPE, SAMPLE, Options
+from shardq.finetune.run.folder import RunFolder
+from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.repeat import REPEAT, config_text, file_text
 from shardq.finetune.setup import calibration
 from shardq.hf import export
-
-# These say how to launch, not what to run.
-_NOT_REPEATED = ("config", "resume", "dry_run", "plan", "cache_dir")
-# Left to the next machine, unless the user chose them.
-_FITTED = ("micro_batch_size", "activations", "shard_size")
-
-
-def config_text(options: Options) -> str:
-    """Every setting, defaults too since those may change, with paths that work from anywhere."""
-    left_out = {*_NOT_REPEATED, *(name for name in _FITTED if name not in options.given)}
-    left_out |= {"epochs"} if options.steps else set()
-    left_out |= {"data"} if options.data == (str(SAMPLE),) else set()
-    left_out |= set(ADAPTER_SHAPE) - options.given if options.adapter else set()
-    values = asdict(options)
-    for name in ("model", "adapter", "out", "chat_template", "prompts"):
-        values[name] = values[name] and _absolute(values[name])
-    for name in ("data", "eval_data"):
-        values[name] = values[name] and tuple(map(_absolute, values[name]))
-    names = (name for name in Flags().actions if name not in left_out)
-    return config.dump({name: values[name] for name in names if values[name] not in (None, (), "")})
-
-
-def _absolute(source: str | Path) -> str:
-    """A hub id stays as it is."""
-    return os.path.abspath(source) if os.path.exists(source) else str(source)
 
 
 @dataclass(frozen=True)
@@ -59,9 +34,7 @@ class Outputs:
     def write_config(self) -> None:
         with self.folder.writing():
             if _world.rank() == 0:
-                header = f"# To repeat this run: shardq --config {REPEAT} --out ANOTHER_FOLDER\n"
-                header += f"# The model was at revision {self.revision}.\n" * bool(self.revision)
-                write_whole(self.folder.path / REPEAT, header + config_text(self.options))
+                write_whole(self.folder.path / REPEAT, file_text(self.options, self.revision))
 
     def keep_if_best(self, step: int, eval_loss: float) -> None:
         best = self.folder.record.best
@@ -72,7 +45,8 @@ class Outputs:
 
     def export_all(self, step: int) -> list[str]:
         # An export from an earlier launch is renewed too, or it would be older than the adapter.
-        present = [kind for kind in EXPORTS if (self.folder.path / kind).exists()]
+        ours = contents.own_models(self.folder.path, self.folder.record, self.options.export)
+        present = [kind for kind in ours if kind != BEST]
         kinds = _world.gather(list(dict.fromkeys([*self.options.export, *present])))[0]
         for kind in kinds:
             self._export(kind, kind, step)
@@ -91,7 +65,7 @@ class Outputs:
         if kind == "merged-bitsandbytes":
             count = self.options.calibrate or calibration.DEFAULT_SAMPLES
             batches = calibration.choose(self.train, count)
-        self.folder.require_lock()
+        self.folder.take(name)
         try:
             export(self.module, path, format=kind, calibration=batches, add_files=add_files)
         except OSError as error:

@@ -27,10 +27,14 @@ _FINAL_RATE = 0.1
 
 
 def learning_rate(options: Options, step: int, total: int) -> float:
-    """For `step` from 1 to `total`: a linear rise, then a cosine down to a tenth."""
+    """For `step` from 1 to `total`: a linear rise, then as --schedule says."""
     warmup = math.ceil(options.warmup * total if options.warmup < 1 else options.warmup)
     if step <= warmup:
         return options.lr * step / warmup
+    if options.schedule == "constant":
+        return options.lr
+    if options.schedule == "linear":  # It would reach zero in the step after the last.
+        return options.lr * (total + 1 - step) / (total - warmup)
     height = (1 + math.cos(math.pi * (step - 1 - warmup) / (total - warmup))) / 2
     return options.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * height)
 

@@ -1,4 +1,4 @@
-"""Flags in a YAML file.
+"""Settings in a YAML file.
 
 Values are read as text and converted as the flag's own would be. YAML's guesses would turn the
 token `no` into false and the folder `007` into 7, and leave `2e-4` a string.
@@ -6,111 +6,112 @@ token `no` into false and the folder `007` into 7, and leave `2e-4` a string.
 
 from __future__ import annotations
 
-import argparse
-import configparser
-import difflib
-from collections.abc import Mapping
+import glob
+import os
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from shardq.finetune.settings import flags
+from shardq.finetune.settings.kinds import Column, Location, Setting, Token
+
 _NULL = "tag:yaml.org,2002:null"
+_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 
 
-def read(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
-    """The values that `path` sets, by the names in `actions`."""
+class Config(NamedTuple):
+    values: dict[str, Any]
+    places: dict[str, str]  # The file, line and key of each value.
+
+
+def read(path: Path, settings: Mapping[str, Setting], overridden: Collection[str] = ()) -> Config:
+    """What `path` sets. The `overridden` keys may be blank, as they are in a template."""
     try:
-        with path.expanduser().open("rb") as file:
+        with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)
     except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot read --config {path}: {error}") from None
+        raise ValueError(f"cannot read --config {path.absolute()}: {error}") from None
+    found = Config({}, {})
     if root is None:
-        return {}
+        return found
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"--config {path} must hold lines such as 'lr: 2e-4'")
-    values: dict[str, Any] = {}
+    known, seen = flags.spellings(settings), set()
+    del known["config"]
     for key, node in root.value:
+        label = f", {key.value}" if isinstance(key, yaml.ScalarNode) else ""
+        place, spelled = f"{path}, line {key.start_mark.line + 1}{label}", flags.as_name(label[2:])
         try:
-            name, negated = _name(str(key.value), actions)
-            if name in values:
+            if (name := known.get(spelled)) is None:
+                nearest = flags.nearest(spelled, known)
+                raise ValueError(f"no such key; the nearest is {nearest}, and --help lists all")
+            if name in seen:
                 raise ValueError("it is set twice; keep one")
-            value = None if node.tag == _NULL else _value(node, actions[name])
-            values[name] = not value if negated and value is not None else value
-        except (ValueError, argparse.ArgumentTypeError) as error:
-            label = f", {key.value}" if isinstance(key, yaml.ScalarNode) else ""
-            raise ValueError(f"{path}, line {key.start_mark.line + 1}{label}: {error}") from None
-    return {name: value for name, value in values.items() if value not in (None, [])}
+            seen.add(name)
+            if name not in overridden and (value := _value(node, settings[name])) is not None:
+                found.values[name] = value if spelled == name else not value
+                found.places[name] = place
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    return found
 
 
-def _name(key: str, actions: Mapping[str, argparse.Action]) -> tuple[str, bool]:
-    """The flag that `key` names, and whether by its `no-` form."""
-    name = key.lower().lstrip("-").replace("-", "_").replace(" ", "_")
-    known = {
-        flag[2:].replace("-", "_"): (target, flag.startswith("--no-"))
-        for target, action in actions.items()
-        for flag in action.option_strings
-        if target != "config"
-    }
-    if name in known:
-        return known[name]
-    name = _OTHER_TOOLS_NAMES.get(name, name)
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0].replace("_", "-")
-    raise ValueError(f"no such key; the nearest is {nearest}, and --help lists them all")
+def _value(node: yaml.Node, setting: Setting) -> Any:
+    """None for no value, which may stand only for a default of nothing."""
+    texts = [] if node.tag == _NULL or node.value == [] else _texts(node, setting)
+    if not texts:
+        if setting.default:
+            raise ValueError("it has no value; give one, or remove the line")
+        return None
+    if isinstance(setting.kind, Location):
+        texts = [path for text in texts for path in _as_a_shell_would(text, setting.many)]
+    values = [*map(setting.kind.convert, texts)]
+    return values if setting.many else values[0]
 
 
-# Spelling alone would not lead from these to the right key.
-_OTHER_TOOLS_NAMES = {
-    "base_model": "model",
-    "model_name_or_path": "model",
-    "learning_rate": "lr",
-    "output_dir": "out",
-    "max_length": "seq_len",
-    "num_train_epochs": "epochs",
-    "target_modules": "lora_targets",
-}
-
-
-def _value(node: yaml.Node, action: argparse.Action) -> Any:
-    if action.nargs != "+":
+def _texts(node: yaml.Node, setting: Setting) -> list[str]:
+    """The words that would follow the flag."""
+    kind = setting.kind
+    if not setting.many:
         if not isinstance(node, yaml.ScalarNode):
             raise ValueError("give one value, in quotes if it has brackets")
-        return _convert(node.value, action)
-    if isinstance(node, yaml.MappingNode) and action.dest == "columns":
-        texts = [f"{field.value}={name.value}" for field, name in node.value]
-    elif isinstance(node, yaml.ScalarNode):
-        # Names come as they would after the flag. A path or a token may hold a space or a comma.
-        is_names = action.choices or action.metavar == "NAME"
-        texts = node.value.replace(",", " ").split() if is_names else [node.value]
-    elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        texts = [item.value for item in node.value]
-    else:
+        return [node.value]
+    if isinstance(node, yaml.ScalarNode):
+        texts = kind.split(node.value.strip() if node.style in ("|", ">") else node.value)
+        if isinstance(kind, Token) and node.style in ("'", '"'):
+            if len(texts) > 1:
+                raise ValueError(f"{node.value!r} may be one token or several; give a list")
+            return [node.value]
+        return texts
+    names_columns = isinstance(node, yaml.MappingNode) and isinstance(kind, Column)
+    if names_columns and all(isinstance(name, yaml.ScalarNode) for _, name in node.value):
+        return [f"{field.value}={name.value}" for field, name in node.value]
+    if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
         raise ValueError("give a plain list, such as [a, b], with quotes around brackets")
-    return [_convert(text, action) for text in texts]
+    texts = [item.value for item in node.value]
+    return [part for t in texts for part in kind.split(t)] if isinstance(kind, Column) else texts
 
 
-def _convert(text: str, action: argparse.Action) -> Any:
-    if action.nargs == 0:
-        if (state := configparser.ConfigParser.BOOLEAN_STATES.get(text.lower())) is None:
-            raise ValueError(f"{text!r} is not true or false")
-        return state
-    if action.choices:
-        if text.lower() not in action.choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(action.choices)}")
-        return text.lower()
-    if action.metavar in ("FILE", "DIR") or action.dest == "model":
-        text = str(Path(text).expanduser()) if text.startswith("~") else text  # As a shell would.
-    return action.type(text) if callable(action.type) else text
+def _as_a_shell_would(text: str, many: bool) -> list[str]:
+    """With variables and wildcards expanded, unless a file has this very name."""
+    if os.path.exists(text):
+        return [text]
+    for name in _VARIABLE.findall(text):
+        if not os.environ.get(name):
+            raise ValueError(f"${name} is not set; set it, or write the path out")
+    text = os.path.expanduser(os.path.expandvars(text))
+    return (sorted(glob.glob(text)) if many else []) or [text]
 
 
-def dump(values: Mapping[str, Any]) -> str:
-    plain = {name.replace("_", "-"): _plain(name, value) for name, value in values.items()}
+def dump(values: Mapping[str, Any], settings: Mapping[str, Setting]) -> str:
+    plain = {name.replace("_", "-"): _plain(v, settings[name]) for name, v in values.items()}
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
-def _plain(name: str, value: Any) -> Any:
-    if name == "columns":
+def _plain(value: Any, setting: Setting) -> Any:
+    if isinstance(setting.kind, Column):
         return dict(value)
-    if isinstance(value, tuple):
-        return list(value)
-    return str(value) if isinstance(value, Path) else value
+    return [*map(setting.kind.plain, value)] if setting.many else setting.kind.plain(value)

@@ -1,90 +1,316 @@
-"""What the flags and the config file add up to."""
+"""Every setting, declared once. The flags, configs and `run.json` follow from these fields."""
 
+# ruff: noqa: RUF009 (these calls make fields)
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from shardq.finetune.settings.flags import DEFAULTS, MICRO_BATCH_TOKENS, SAMPLE_DEFAULTS, Flags
+from shardq.finetune.settings import flags
+from shardq.finetune.settings.kinds import (
+    Choice,
+    Column,
+    Kind,
+    Location,
+    Number,
+    Setting,
+    Switch,
+    Token,
+    flag,
+    section,
+)
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
+EXPORTS = ("adapter", "merged", "bitsandbytes", "merged-bitsandbytes")
+MICRO_BATCH_TOKENS = 4096
+RUN_VERSION = 3
 _ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_size"))
-# What a stored adapter decides.
-ADAPTER_SHAPE = (
-    *("lora_rank", "expert_rank", "lora_alpha", "lora_targets", "dora", "rslora"),
-    *("add_tokens", "train_modules"),
-)
+
+_WHOLE, _POSITIVE, _REAL = Number(int), Number(int, 1), Number(float)
+_SWITCH, _NAME = Switch(), Kind()
+_FILE, _FOLDER, _SOURCE = Location("FILE"), Location("DIR"), Location("FILE", str)
+_MOST_RANK = 1 << 16
+
+_output = section("model and output")
+_data = section("data")
+_training = section("training")
+_adapter = section("the adapter")
+_speed = section("memory and speed")
+_report = section("reporting")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The flags, whose help explains them. `fit_model` and `fit_hardware` fill in the blanks."""
+    """`build`, `fit_model` and `fit_hardware` fill in the defaults that depend on other things."""
 
-    model: str
-    calibrate: int
-    quantize_embeddings: bool
-    out: Path
-    export: tuple[str, ...]
-    save_every: int
-    resume: bool
-    hang_timeout: float
+    config: Path | None = _output(
+        "a YAML file with flags' names as keys; flags override it", _FILE, repeated="never"
+    )
+    model: str = _output(
+        "a folder or a hub id; with --adapter, the default is that adapter's base",
+        Location("MODEL", str),
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        defines_run_since=1,
+    )
+    calibrate: int = _output(
+        "choose the 4-bit codes by how this many training samples use each layer",
+        _WHOLE,
+        0,
+        defines_run_since=2,
+    )
+    quantize_embeddings: bool = _output(
+        "hold embedding tables in 4 bits too", _SWITCH, False, defines_run_since=2
+    )
+    out: Path = _output("the run's folder, which all nodes must share", _FOLDER, Path("out"))
+    export: tuple[str, ...] = _output(
+        "what to write besides the adapter", Choice(*EXPORTS), (), many=True
+    )
+    save_every: int = _output("steps between checkpoints; 0 for only the last", _WHOLE, 100)
+    resume: bool = _output(
+        "continue the run in --out, if any, with its own settings for those left out",
+        _SWITCH,
+        False,
+        repeated="never",
+    )
+    hang_timeout: float = _output(
+        "end the job when a rank keeps the others waiting this long; 0 for no watch",
+        Number(float, below=math.inf, metavar="SECONDS"),
+        600,
+    )
 
-    data: tuple[str, ...]
-    eval_data: tuple[str, ...] | None = None
-    eval_size: float | None = None
-    columns: tuple[tuple[str, str], ...] = ()
-    seq_len: int
-    pack: bool
-    chat_template: Path | None = None
-    cache_dir: Path
-    dry_run: bool
+    data: tuple[str, ...] = _data(
+        ".jsonl, .json, .csv, .tsv, .parquet or .txt files, folders of them, or a hub data set as "
+        "OWNER/NAME[[:CONFIG]:SPLIT] (default: a small shipped sample)",
+        _SOURCE,
+        (str(SAMPLE),),
+        many=True,
+        in_fingerprint=True,
+    )
+    data_weights: tuple[float, ...] = _data(
+        "for each name after --data, how often an epoch holds its samples, such as 3 0.5",
+        Number(float, below=1000, zero=False),
+        (),
+        many=True,
+        defines_run_since=3,
+    )
+    eval_data: tuple[str, ...] | None = _data(
+        "held-out files, instead of a part of --data; each gets a loss",
+        _SOURCE,
+        many=True,
+        in_fingerprint=True,
+    )
+    eval_size: float | None = _data(
+        "samples to hold out: a count, or a fraction below 1 (default: 5%, at most 500)",
+        _REAL,
+        in_fingerprint=True,
+    )
+    columns: tuple[tuple[str, str], ...] = _data(
+        "the data's own names for fields, such as prompt=query completion=reply",
+        Column(),
+        (),
+        many=True,
+        in_fingerprint=True,
+    )
+    txt: str = _data(
+        "whether each line of a .txt file is a text, or the file is one document",
+        Choice("lines", "document"),
+        "lines",
+        in_fingerprint=True,
+    )
+    disliked: str | None = _data(
+        "what to do with answers whose label is false, as in KTO's data (default: refuse)",
+        Choice("refuse", "skip", "learn"),
+        in_fingerprint=True,
+    )
+    seq_len: int = _data(
+        "the most tokens in a sequence",
+        Number(int, 2),
+        2048,
+        sample_default=256,
+        defines_run_since=1,
+    )
+    pack: bool = _data(
+        "let samples share a sequence (default: yes)", _SWITCH, True, defines_run_since=1
+    )
+    chat_template: Path | None = _data(
+        "a Jinja file to replace the tokenizer's", _FILE, in_fingerprint=True
+    )
+    cache_dir: Path = _data(
+        "where tokenized data is kept (default: ~/.cache/shardq)", _FOLDER, repeated="never"
+    )
+    dry_run: bool = _data(
+        "check the data, show a sample and exit; loads no weights", _SWITCH, False, repeated="never"
+    )
 
-    epochs: float
-    steps: int | None = None
-    batch_size: int
-    lr: float
-    warmup: float
-    weight_decay: float
-    max_grad_norm: float
-    optimizer: str
-    dpo_beta: float | None = None
-    seed: int
+    epochs: float = _training(
+        "passes over the data (default: 3)", Number(float, below=1e9, zero=False)
+    )
+    steps: int | None = _training("optimizer steps, instead of --epochs", _POSITIVE)
+    early_stopping: int = _training(
+        "stop after this many evaluations with no lower held-out loss; 0 for never", _WHOLE, 0
+    )
+    batch_size: int = _training(
+        "sequences in a step, over all ranks together",
+        _POSITIVE,
+        8,
+        sample_default=2,
+        defines_run_since=1,
+    )
+    lr: float = _training(
+        "AdamW's peak learning rate", _REAL, 2e-4, sample_default=1e-3, defines_run_since=1
+    )
+    warmup: float = _training(
+        "steps, or a fraction below 1, in which the rate rises", _REAL, 0.05, defines_run_since=1
+    )
+    schedule: str = _training(
+        "the rate after the warm-up: a cosine to a tenth, a line to zero, or constant",
+        Choice("cosine", "linear", "constant"),
+        "cosine",
+        defines_run_since=3,
+    )
+    weight_decay: float = _training("AdamW's weight decay", _REAL, 0.0, defines_run_since=1)
+    max_grad_norm: float = _training(
+        "clip gradients to this norm; 0 for never",
+        Number(float, below=math.inf),
+        1.0,
+        defines_run_since=1,
+    )
+    optimizer: str = _training(
+        "8-bit state saves memory", Choice("adamw", "adamw-8bit"), "adamw", defines_run_since=2
+    )
+    dpo_beta: float | None = _training(
+        "DPO's beta, for records with chosen and rejected",
+        Number(float, zero=False),
+        defines_run_since=2,
+    )
+    seed: int = _training(
+        "fixes the adapter, split and order", Number(int, below=2**32), 0, defines_run_since=1
+    )
 
-    adapter: str | None = None
-    lora_rank: int
-    expert_rank: int | None = None
-    lora_alpha: int
-    lora_targets: tuple[str, ...] | None = None
-    lora_dropout: float
-    dora: bool
-    rslora: bool
-    add_tokens: tuple[str, ...] = ()
-    train_modules: tuple[str, ...] = ()
+    adapter: str | None = _adapter(
+        "continue from this PEFT adapter: a folder or a hub id",
+        Location("DIR", str),
+        in_fingerprint=True,
+    )
+    lora_rank: int = _adapter(
+        "the adapter's rank",
+        Number(int, 1, _MOST_RANK),
+        16,
+        defines_run_since=1,
+        shapes_adapter=True,
+    )
+    expert_rank: int | None = _adapter(
+        "the rank on experts; 0 for none (default: --lora-rank)",
+        Number(int, 0, _MOST_RANK),
+        defines_run_since=2,
+        shapes_adapter=True,
+    )
+    lora_alpha: int = _adapter(
+        "the adapter's alpha (default: twice the rank)",
+        _POSITIVE,
+        0,
+        defines_run_since=1,
+        shapes_adapter=True,
+    )
+    lora_targets: tuple[str, ...] | None = _adapter(
+        "layers to adapt (default: all-linear, experts included)",
+        _NAME,
+        many=True,
+        defines_run_since=1,
+        shapes_adapter=True,
+    )
+    lora_dropout: float = _adapter(
+        "the share of the adapter's inputs to drop",
+        Number(float, below=1),
+        0.0,
+        defines_run_since=2,
+    )
+    dora: bool = _adapter(
+        "also learn each output's magnitude",
+        _SWITCH,
+        False,
+        defines_run_since=2,
+        shapes_adapter=True,
+    )
+    rslora: bool = _adapter(
+        "scale by alpha over the square root of the rank",
+        _SWITCH,
+        False,
+        defines_run_since=2,
+        shapes_adapter=True,
+    )
+    add_tokens: tuple[str, ...] = _adapter(
+        "new tokens, whose rows are trained",
+        Token(),
+        (),
+        many=True,
+        defines_run_since=2,
+        shapes_adapter=True,
+    )
+    train_modules: tuple[str, ...] = _adapter(
+        "modules to train whole, such as embed_tokens lm_head",
+        _NAME,
+        (),
+        many=True,
+        defines_run_since=2,
+        shapes_adapter=True,
+    )
 
-    compile: bool | None = None
-    compute: str | None = None
-    cpu_offload: bool
-    expert_parallel: int
-    attention: str | None = None
-    plan: int | None = None
+    micro_batch_size: int = _speed(
+        f"sequences that a rank runs at once (default: up to {MICRO_BATCH_TOKENS} tokens)",
+        _POSITIVE,
+        0,
+        repeated="if given",
+    )
+    dtype: str = _speed(
+        "the compute type (default: bf16 on a GPU, fp16 on one without bf16, fp32 on a CPU)",
+        Choice("bf16", "fp16", "fp32"),
+        "",
+        defines_run_since=1,
+    )
+    compile: bool | None = _speed(
+        "replay fused blocks from CUDA graphs, and compile others (default: where it pays)", _SWITCH
+    )
+    compute: str | None = _speed(
+        "run the frozen weights' products in 8 bits: faster", Choice("int8")
+    )
+    activations: str = _speed(
+        "keep as many as fit, keep all, recompute them from each block's input, or also offload "
+        "that input to the host (default: auto on a GPU, keep on a CPU)",
+        Choice("auto", "keep", "recompute", "offload"),
+        "",
+        repeated="if given",
+    )
+    cpu_offload: bool = _speed("keep weight shards and optimizer state on the host", _SWITCH, False)
+    shard_size: int = _speed(
+        "HSDP: shard over groups of N ranks (default: all)", _POSITIVE, 0, repeated="if given"
+    )
+    expert_parallel: int = _speed(
+        "spread each layer's experts over N ranks, and send tokens to them", _POSITIVE, 1
+    )
+    attention: str | None = _speed("a transformers attention implementation, such as sdpa", _NAME)
+    plan: int | None = _speed(
+        "print memory and traffic per rank on this many GPUs and exit; reads only the config",
+        Number(int, 1, metavar="GPUS"),
+        repeated="never",
+    )
 
-    eval_every: int
-    sample_tokens: int
-    sample_prompts: int
-    prompts: Path | None = None
-    tensorboard: bool
-    wandb: bool
+    eval_every: int = _report("steps between evaluations; 0 for start and end", _WHOLE, 100)
+    sample_tokens: int = _report("tokens to generate at each evaluation", _WHOLE, 24)
+    sample_prompts: int = _report("held-out prompts to generate for", _WHOLE, 3)
+    prompts: Path | None = _report("a file of prompts to generate for instead", _FILE)
+    tensorboard: bool = _report("also log to OUT/tensorboard", _SWITCH, False)
+    wandb: bool = _report(
+        "also log to Weights & Biases, as its WANDB_* variables say", _SWITCH, False
+    )
 
-    micro_batch_size: int = 0
-    dtype: str = ""
-    activations: str = ""
-    shard_size: int = 0
     given: frozenset[str] = frozenset()  # The names that the user set, by flag or in the config.
-    first_version: int = 2  # The run folder's version when the run began, whose ways it keeps.
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)  # Of a config's keys.
+    first_version: int = RUN_VERSION  # The run keeps the behaviour of the version that began it.
     new_tokens: tuple[int, ...] = ()  # The ids of `add_tokens`.
     context: float = math.inf  # The positions that the model was made for.
 
@@ -94,49 +320,59 @@ class Options:
         return self.seq_len * (1 if self.dpo_beta is None else 2)
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+SETTINGS: dict[str, Setting] = {
+    f.name: f.metadata["setting"] for f in fields(Options) if f.metadata
+}
+ADAPTER_SHAPE = tuple(name for name, setting in SETTINGS.items() if setting.shapes_adapter)
 
 
 def parse(arguments: Sequence[str] | None = None) -> Options:
-    flags = Flags()
-    given = vars(flags.parser.parse_args(arguments))
+    parser = flags.parser_for(SETTINGS)
     try:
-        if "config" in given:
-            given = _over_config(given, flags)
-        _check(given)
+        given = flags.read(parser, arguments, flags.spellings(SETTINGS))
+        if (path := given.pop("config", None)) is None:
+            return build(given)
+        from shardq.finetune.settings import config  # --help works without PyYAML.
+
+        stored = config.read(path, SETTINGS, overridden_by(given))
+        return build(stored.values | given, stored.places)
     except ValueError as error:
-        flags.parser.error(str(error))
+        parser.error(str(error))
+
+
+def overridden_by(given: Collection[str]) -> set[str]:
+    """The settings that a config no longer has a say in."""
+    return {*given, *(name for pair in _ALTERNATIVES if set(pair) & set(given) for name in pair)}
+
+
+def build(given: Mapping[str, Any], places: Mapping[str, str] | None = None) -> Options:
     values: dict[str, Any] = {
-        **flags.defaults,
-        **(DEFAULTS if given.keys() & {"data", "plan"} else SAMPLE_DEFAULTS),
-        "data": (str(SAMPLE),),
         "epochs": 3,
         "cache_dir": Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardq",
-        **{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()},
-        "export": tuple(dict.fromkeys(["adapter", *given.get("export", ())])),
     }
-    values.setdefault("lora_alpha", 2 * values["lora_rank"])
-    return Options(**values, given=frozenset(given))
+    if not given.keys() & {"data", "plan"}:
+        values |= {name: s.sample_default for name, s in SETTINGS.items() if s.sample_default}
+    values |= {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+    values["export"] = tuple(dict.fromkeys(["adapter", *given.get("export", ())]))
+    values.setdefault("lora_alpha", 2 * values.get("lora_rank", Options.lora_rank))
+    options = Options(**values, given=frozenset(given), places=places or {})
+    _check(options)
+    return options
 
 
-def _over_config(given: dict[str, Any], flags: Flags) -> dict[str, Any]:
-    from shardq.finetune.settings import config
-
-    stored = config.read(given.pop("config"), flags.actions)
-    overridden = {name for pair in _ALTERNATIVES if given.keys() & pair for name in pair}
-    return {name: value for name, value in stored.items() if name not in overridden} | given
-
-
-def _check(given: dict[str, Any]) -> None:
+def _check(options: Options) -> None:
     for one, other in _ALTERNATIVES:
-        if one in given and other in given:
+        if options.given >= {one, other}:
             raise ValueError(f"give {flag(one)} or {flag(other)}, not both")
-    if len(dict(given.get("columns", ()))) < len(given.get("columns", ())):
+    if len(dict(options.columns)) < len(options.columns):
         raise ValueError("--columns names a field twice; give each field one name")
-    for name in ("epochs", "dpo_beta"):
-        if given.get(name) == 0:
-            raise ValueError(f"{flag(name)} must be above 0")
+    if options.data_weights and len(options.data_weights) != len(options.data):
+        raise ValueError(
+            f"--data has {len(options.data)} names, and --data-weights {len(options.data_weights)} "
+            "numbers; give one for each"
+        )
+    if options.early_stopping and not options.eval_every:
+        raise ValueError("--early-stopping counts evaluations, so --eval-every must be above 0")
 
 
 def fit_model(options: Options, positions: int | None) -> Options:

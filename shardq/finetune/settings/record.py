@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import uuid
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
-from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.options import RUN_VERSION, SETTINGS, Options
 
-RUN_VERSION = 2
-# The flags that decide what is learned. The others may change from one launch to the next.
-_VERSION_1_SETTINGS = (
-    *("model", "seq_len", "pack", "batch_size", "lr", "warmup", "weight_decay", "max_grad_norm"),
-    *("lora_rank", "lora_alpha", "lora_targets", "seed", "dtype"),
-)
-# With the values that runs of version 1 had.
-_LATER_SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(["adapter", "dpo_beta", "expert_rank"]),
-    **dict.fromkeys(["dora", "rslora", "quantize_embeddings"], False),
-    "add_tokens": [],
-    "train_modules": [],
-    "calibrate": 0,
-    "lora_dropout": 0.0,
-    "optimizer": "adamw",
-}
+RECORD = "run.json"
+# The settings that decide what is learned. The others may change from one launch to the next.
+DEFINING = {name: s.defines_run_since for name, s in SETTINGS.items() if s.defines_run_since}
+# Fingerprints stand for the files that these name.
+_INPUTS = ("data", "eval_data", "adapter")
 # What a config holds that changes no result.
 _IDLE_CONFIG_KEYS = {"transformers_version", "use_cache", "dtype", "torch_dtype"}
 
@@ -38,7 +30,7 @@ class NewerRun(Exception):
 @dataclass(frozen=True, kw_only=True)
 class Record:
     version: int = RUN_VERSION
-    first_version: int = RUN_VERSION  # A run keeps the ways of the version that began it.
+    first_version: int = RUN_VERSION  # A run keeps the behaviour of the version that began it.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     settings: dict[str, Any]
     model_config: dict[str, Any] | None = None
@@ -47,11 +39,11 @@ class Record:
     @classmethod
     def of(cls, options: Options, config: Any, **inputs: Any) -> Record:
         """`inputs` are the number of steps, and fingerprints in place of the files' names."""
-        names = (*_VERSION_1_SETTINGS, *_LATER_SETTINGS)
-        settings = {name: getattr(options, name) for name in names}
+        settings = {name: getattr(options, name) for name in DEFINING}
+        settings["model"] = SETTINGS["model"].kind.plain(options.model)
         return cls(
             first_version=options.first_version,
-            settings=json.loads(json.dumps(settings | inputs)),  # To compare with stored ones.
+            settings=_as_json(settings | inputs),
             model_config=json.loads(config.to_json_string()),
         )
 
@@ -59,15 +51,40 @@ class Record:
     def parse(cls, text: str | bytes) -> Record:
         """Raises ValueError, KeyError or TypeError unless `text` is a whole record."""
         fields = json.loads(text)
-        if fields["version"] > RUN_VERSION:
+        if (version := fields["version"]) > RUN_VERSION:
             raise NewerRun
-        names = (*_VERSION_1_SETTINGS, "data", "steps")
-        settings = {name: fields["settings"][name] for name in names}
-        return cls.of_version_1(settings) if fields["version"] == 1 else cls(**fields)
+        required = (*(n for n, since in DEFINING.items() if since <= version), "data", "steps")
+        settings = {name: fields["settings"][name] for name in required}
+        if version == 1:
+            record = cls.of_version_1(settings)
+        else:
+            record = cls(**fields | {"settings": _added_after(version) | fields["settings"]})
+        if not record._is_sound():
+            raise ValueError("a field has the wrong type")
+        return record
+
+    @classmethod
+    def read(cls, folder: Path) -> Record | None:
+        """The folder's record, if it has one that this version can read."""
+        with suppress(OSError, ValueError, KeyError, TypeError, NewerRun):
+            return cls.parse((folder / RECORD).read_bytes())
+        return None
 
     @classmethod
     def of_version_1(cls, settings: dict[str, Any]) -> Record:
-        return cls(version=1, first_version=1, settings=_LATER_SETTINGS | settings)
+        return cls(version=1, first_version=1, settings=_added_after(1) | settings)
+
+    def _is_sound(self) -> bool:
+        settings, best = self.settings, self.best
+        return (
+            type(self.version) is type(self.first_version) is int
+            and 1 <= self.first_version <= self.version
+            and isinstance(self.id, str)
+            and isinstance(self.model_config, dict | None)
+            and all(SETTINGS[name].accepts(settings[name]) for name in (*DEFINING, "steps"))
+            and all(isinstance(settings.get(name), str | None) for name in _INPUTS)
+            and (best is None or (type(best["step"]) is int and math.isfinite(best["eval_loss"])))
+        )
 
     def text(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
@@ -92,11 +109,27 @@ class Record:
         return changes
 
 
+def _as_json(values: Any) -> Any:
+    """With lists for tuples, to compare with what was stored."""
+    return json.loads(json.dumps(values))
+
+
+def _added_after(version: int) -> dict[str, Any]:
+    later = {name: SETTINGS[name].default for name, since in DEFINING.items() if since > version}
+    return _as_json(later | {"adapter": None})
+
+
 def _meaning(stored: Any, config: Any) -> dict[str, Any]:
     """`stored` as the installed transformers reads it: its releases rename keys and add others."""
     if stored.get("model_type") != config.model_type:
         return {"model_type": stored.get("model_type")}
-    return _flat(type(config).from_dict(json.loads(json.dumps(stored))).to_dict())
+    try:
+        return _flat(type(config).from_dict(_as_json(stored)).to_dict())
+    except Exception as error:  # Its validators' errors share no base class.
+        raise ValueError(
+            f"the model_config in the run's {RECORD} cannot be read ({error}); move that file "
+            "away, and it is written again from a checkpoint"
+        ) from error
 
 
 def _flat(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -9,7 +9,9 @@ from typing import Any
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
-from shardq.finetune.settings.options import ADAPTER_SHAPE, Options, flag
+from shardq.finetune.settings.kinds import flag
+from shardq.finetune.settings.options import ADAPTER_SHAPE, Options
+from shardq.hf import tree
 from shardq.hf.adapters import targets
 from shardq.hf.adapters.stored_adapter import StoredAdapter, token_ids
 from shardq.hf.load import classes, hub
@@ -49,6 +51,14 @@ def stored_folder(source: str) -> str:
 
 
 def _new(options: Options, stock: Any) -> LoraConfig:
+    for target in options.lora_targets or ():
+        if options.new_tokens and any(
+            f".{n}".endswith(f".{target}") for n in tree.end_names(stock)
+        ):
+            raise ValueError(
+                f"--add-tokens trains rows of {target}, which then takes no adapter; remove it "
+                "from --lora-targets, or train it whole with --train-modules"
+            )
     return targets.lora_config(
         stock,
         options.lora_targets,

@@ -28,7 +28,7 @@ from shardq.checkpoint import (
 )
 from shardq.data.batches import Sequences
 from shardq.finetune.console import say
-from shardq.finetune.run.folder import BASE
+from shardq.finetune.run.contents import BASE
 from shardq.finetune.settings.options import Options
 from shardq.hf import calibration, tree
 from shardq.hf.adapters import lora_weights

@@ -5,31 +5,43 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from shardq import _world
-from shardq.data import released
+from shardq.data import overlap, released
 from shardq.data.batches import Sequences, arrange, held_out_count
 from shardq.data.corpus import Corpus, tokenize
+from shardq.data.read import sources
+from shardq.data.read.files import File
 from shardq.data.records.shapes import PAIR
+from shardq.data.rules import Rules
 from shardq.data.tokenize.tokens import (
     PLAIN_TEMPLATE,
     Encoded,
     Encoder,
     add_tokens_,
     load_tokenizer,
+    unreadable_tokenizer,
 )
-from shardq.finetune.settings.options import Options
+from shardq.finetune.run import contents
+from shardq.finetune.settings.options import SETTINGS, Options
+
+# The folders of `Data`'s sequences, in its order, and its `shared`.
+_Built = tuple[list[Path], int]
 
 
 @dataclass
 class Data:
     train: Sequences
     held_out: Sequences
+    by_file: dict[str, Sequences]  # The held-out samples again, if --eval-data has several names.
+    shared: int  # How many held-out samples are trained on too.
 
     @property
     def fingerprint(self) -> str:
@@ -52,6 +64,17 @@ class Data:
             lines.append("the tokenizer has no chat template: chats use 'User:' and 'Assistant:'")
         return lines
 
+    def describe_mix(self, options: Options) -> list[str]:
+        corpus, order = self.train.corpus, self.train.order
+        origins, names = corpus.origins(order), len(options.data)
+        samples = np.bincount(origins, minlength=names) // (2 if corpus.paired else 1)
+        targets = np.bincount(origins, corpus.samples["targets"][order], minlength=names)
+        return [
+            f"{options.data[index]} x {weight:g}: {samples[index]:,} an epoch, "
+            f"{targets[index] / targets.sum():.0%} of the tokens with loss"
+            for index, weight in enumerate(options.data_weights)
+        ]
+
     def show(self, tokenizer: Any) -> str:
         """The first sample or pair as the model sees it, with [[ ]] around what carries loss."""
         corpus = self.train.corpus
@@ -63,7 +86,7 @@ class Data:
     def unpacked(self, options: Options) -> Data:
         """The same samples, one in each sequence. A collective."""
         corpora = self.train.corpus, self.held_out.corpus
-        return _once_a_node(lambda: _arrange(*corpora, replace(options, pack=False)))
+        return _once_a_node(options, lambda: _arrange(*corpora, replace(options, pack=False)))
 
 
 def _marked(sample: Encoded, tokenizer: Any) -> str:
@@ -75,25 +98,41 @@ def _marked(sample: Encoded, tokenizer: Any) -> str:
 def tokenizer_for(options: Options) -> tuple[Any, list[int]]:
     """The run's tokenizer, and the ids of --add-tokens. An adapter may bring its own tokens."""
     source = options.model
-    if options.adapter and get_tokenizer_config(options.adapter):
-        source = options.adapter
+    try:
+        if options.adapter and get_tokenizer_config(options.adapter):
+            source = options.adapter
+    except (ValueError, TypeError) as error:
+        raise unreadable_tokenizer(str(options.adapter), error) from error
     tokenizer = load_tokenizer(source, options.chat_template)
     return tokenizer, add_tokens_(tokenizer, options.add_tokens)
 
 
 def prepare(options: Options, tokenizer: Any, end_tokens: Sequence[int] = ()) -> Data:
-    data = _once_a_node(lambda: _build(options, Encoder(tokenizer, end_tokens)))
+    data = _once_a_node(options, lambda: _build(options, Encoder(tokenizer, end_tokens)))
     if len(set(_world.gather((data.fingerprint, data.held_out.corpus.fingerprint)))) > 1:
         raise ValueError("the nodes read different samples; give each the same data and tokenizer")
     return data
 
 
-def _once_a_node(build: Callable[[], list[Path]]) -> Data:
+def _once_a_node(options: Options, build: Callable[[], _Built]) -> Data:
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if _world.size() > 1 else 0
-    built = _world.together_without_timeout(lambda: [] if local_rank else build())
-    folders = _world.gather(built)[_world.rank() - local_rank]
+    built = _world.together_without_timeout(lambda: ([], 0) if local_rank else build())
+    folders, shared = _world.gather(built)[_world.rank() - local_rank]
     with _world.together():
-        return Data(*map(Sequences, folders))
+        train, held_out, *parts = map(Sequences, folders)
+    named = zip(_short_names(options.eval_data or ()), parts, strict=False)
+    return Data(train, held_out, {name: part for name, part in named if len(part)}, shared)
+
+
+def _short_names(files: Sequence[str]) -> list[str]:
+    """Without the folders that they share, so that moving the data renames no metric."""
+    paths = [Path(SETTINGS["eval_data"].kind.plain(source)) for source in files]
+    for depth in range(1, max((len(path.parts) for path in paths), default=0) + 1):
+        names = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(names)) == len(set(paths)):
+            # A stored run may read a file twice.
+            return [f"{n} ({i + 1})" if n in names[:i] else n for i, n in enumerate(names)]
+    return list(files)
 
 
 def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
@@ -111,22 +150,38 @@ def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
     )[0]
 
 
-def _build(options: Options, encoder: Encoder) -> list[Path]:
+def _build(options: Options, encoder: Encoder) -> _Built:
     paired = options.dpo_beta is not None
     settings = (encoder, options.seq_len, options.cache_dir, dict(options.columns), paired)
-    corpus = tokenize(options.data, *settings)
-    other = tokenize(options.eval_data, *settings) if options.eval_data else corpus
-    return _arrange(corpus, other, options)
+    began_earlier = options.first_version < 3  # Such a run goes on with the samples that it had.
+    rules = Rules(
+        documents=options.txt == "document",
+        disliked=options.disliked or ("learn" if began_earlier else "refuse"),
+        is_output=partial(contents.is_output, options),
+        keeps_repeats=began_earlier,
+    )
+    other = tokenize(options.eval_data, *settings, rules) if options.eval_data else None
+    held_out = [*other.contents] if other else []
+    # A list of prompts in the data's folder would be learned as text. Records may serve as both.
+    prompts = options.prompts and File(str(options.prompts), options.prompts)
+    if prompts and prompts.kind == ".txt" and prompts.name not in options.data:
+        held_out.append(sources.content(prompts))
+    corpus = tokenize(options.data, *settings, replace(rules, held_out=held_out))
+    return _arrange(corpus, other or corpus, options)
 
 
-def _arrange(corpus: Corpus, other: Corpus, options: Options) -> list[Path]:
+def _arrange(corpus: Corpus, other: Corpus, options: Options) -> _Built:
     group = 2 if corpus.paired else 1
     if options.eval_data:
-        train, held_out = range(len(corpus) // group), range(len(other) // group)
+        ours, theirs = range(len(corpus) // group), range(len(other) // group)
     else:
         count = held_out_count(len(corpus) // group, options.eval_size)
-        train, held_out = range(count, len(corpus) // group), range(count)
-    return [
-        arrange(samples, part, options.seq_len, options.pack, options.seed).folder
-        for samples, part in ((corpus, train), (other, held_out))
-    ]
+        ours, theirs = range(count, len(corpus) // group), range(count)
+    layout = options.seq_len, options.pack, options.seed
+    train = arrange(corpus, ours, *layout, options.data_weights)
+    held_out = arrange(other, theirs, *layout)
+    names = len(options.eval_data or ())
+    one_name_each = np.eye(names).tolist() if names > 1 else []
+    parts = [arrange(other, theirs, *layout, weights) for weights in one_name_each]
+    folders = [sequences.folder for sequences in (train, held_out, *parts)]
+    return folders, overlap.count_shared(held_out, train) if len(held_out) else 0

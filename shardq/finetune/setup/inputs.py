@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
     CONFIG_NAME,
@@ -21,14 +20,18 @@ from shardq.finetune import loop
 from shardq.finetune.console import say
 from shardq.finetune.settings.options import Options, fit_model
 from shardq.finetune.settings.record import Record
-from shardq.finetune.setup import stop_tokens
+from shardq.finetune.setup import base, stop_tokens
 from shardq.finetune.setup.adapter import adapter_for, stored_folder
 from shardq.finetune.setup.data import Data, prepare, released_fingerprint, tokenizer_for
 from shardq.hf.formats.schemes import saved_format
+from shardq.hf.load import classes
+
+_HIGH_DPO_RATE = 1e-4
 
 
 def read_config(options: Options) -> tuple[Any, Options]:
-    config = AutoConfig.from_pretrained(options.model)
+    with base.blaming_path(options, "model"):
+        config = classes.read_config(options.model)
     saved_format(config)  # Refuses a format that cannot be read, before any weight is fetched.
     if config.is_encoder_decoder and options.first_version > 1:
         raise ValueError(
@@ -68,6 +71,21 @@ def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
             "has no embedding; remove it from the data or the chat template"
         )
     say("data", *data.describe(tokenizer, options.seq_len))
+    say("mix", *data.describe_mix(options))
+    if options.early_stopping and not len(data.held_out):
+        raise ValueError("--early-stopping needs held-out samples; give --eval-data or --eval-size")
+    if data.shared:
+        say(
+            "warning",
+            f"the training data also holds {data.shared:,} of the held-out samples, so their "
+            "loss will look better than it is",
+        )
+    if options.dpo_beta and options.lr >= _HIGH_DPO_RATE:
+        say(
+            "note",
+            f"--lr {options.lr:g} is far too high for DPO, which then tends to make both answers "
+            "unlikely; 5e-6 to 2e-5 is usual",
+        )
     say(
         "stop",
         *stop_tokens.describe(data.train.corpus.stop_tokens, end_tokens, tokenizer, adds_end_token),
