@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor
 
 from shardq._compat import torch_internals, transformers_internals
 from shardq.hf import sharding, tree
+from shardq.hf.adapters import peft_models
 from shardq.parallel import precision, shards
 from shardq.parallel.replicas import release
 
@@ -34,6 +35,7 @@ def declare_4bit(base: Any) -> None:
     base.is_loaded_in_4bit = True
     # transformers' own count would now import bitsandbytes.
     base.num_parameters = partial(_count_parameters, base)
+    peft_models.follow()
 
 
 def withdraw_4bit(base: Any) -> None:

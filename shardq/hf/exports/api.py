@@ -22,14 +22,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from shardq import _world
-from shardq._compat import torch_internals
 from shardq._compat.transformers_internals import kept_in_float32, loading, should_convert_module
 from shardq.hf import agreement, tree
 from shardq.hf.adapters import lora_weights
-from shardq.hf.exports import merging
+from shardq.hf.exports import adapter, merging
 from shardq.hf.exports.writer import Writer
 from shardq.hf.formats import bnb, files
 from shardq.hf.load import classes
+from shardq.hf.load.matching import some
 from shardq.parallel import shards
 from shardq.quantize.batches import Batch, Calibration, read_batches
 from shardq.tensor.nf4 import NF4Tensor
@@ -75,7 +75,7 @@ def export(
                 writer = Writer(folder, files.DIFFUSERS if _is_diffusers(base) else files.USUAL)
         with torch.no_grad():
             if format == "adapter":
-                steps = _adapter(model)
+                steps = _adapter(model, sharded)
             else:
                 steps = _merged(base) if format == "merged" else _bitsandbytes(base, batches)
             for step in steps:
@@ -129,6 +129,8 @@ def _check(model: nn.Module, folder: Path, format: str) -> None:
         if isinstance(module, PeftModel)
     ):
         raise ValueError("A learned prompt cannot be merged into weights. Use format='adapter'.")
+    if isinstance(base, PreTrainedModel) and base is not model:
+        _check_layers_are_stock(base, format)
     if format.endswith("bitsandbytes") and any(
         type(module).__name__ == "Llama4TextExperts" for module in base.modules()
     ):
@@ -145,30 +147,22 @@ def _check(model: nn.Module, folder: Path, format: str) -> None:
         )
 
 
-def _adapter(model: nn.Module) -> Iterator[Step]:
+def _check_layers_are_stock(base: Any, format: str) -> None:
+    """Some methods, such as adaption prompts, rebuild a layer instead of adding to its weight."""
+    state = tree.base_state(base)
+    if lost := [name for name in tree.base_state(tree.blank_copy(base)) if name not in state]:
+        raise ValueError(
+            f"The adapter has replaced the layers that held {some(lost)}, so format={format!r} "
+            "cannot give a whole model. Use format='adapter'."
+        )
+
+
+def _adapter(model: nn.Module, sharded: bool) -> Iterator[Step]:
     peft_model = next(module for module in model.modules() if isinstance(module, PeftModel))
-    in_base = {id(tensor) for tensor in tree.base_state(tree.base_model(model)).values()}
-    base, state = tree.base_model(model), {}
+    base = tree.base_model(peft_model)
+    # The adapter may have been trained against rows that the original model lacks.
     resized = _was_resized(base) or OWN_ENDS in vars(base)
-    if shards.reshard(model):
-        resized = any(_world.gather(resized))
-    if resized:  # The adapter was trained against rows that the original model lacks.
-        in_base -= {id(p) for end in tree.ends(base) for p in end.parameters()}
-    named = (*peft_model.named_parameters(remove_duplicate=False), *peft_model.named_buffers())
-    for name, tensor in named:
-        # PEFT picks from these; of the base it may want the biases.
-        if id(tensor) not in in_base or name.endswith("bias"):
-            state[torch_internals.plain_name(name)] = merging.decoded_on_host(shards.whole(tensor))
-
-    def write(writer: Writer) -> None:
-        # PEFT looks keys up by module name, so it gets the modules without their wrappers.
-        plain = merging.clone(peft_model, torch.detach)
-        with writer.writing():
-            plain.save_pretrained(
-                str(writer.staging), state_dict=state, save_embedding_layers=resized
-            )
-
-    yield write
+    yield adapter.gather(peft_model, any(_world.gather(resized)) if sharded else resized, sharded)
 
 
 def _origin(base: Any) -> str:
@@ -204,44 +198,13 @@ def _merged(base: Any) -> Iterator[Step]:
         block.update({key: merging.decoded_on_host(tensor) for key, tensor in make().items()})
 
     untie = merging.ends_differ(base)
-    for name, make in _gathered(base, merge=True, untie=untie):
+    for name, make in merging.gathered(base, merge=True, untie=untie):
         yield partial(add, name, make)
     yield flush
     if blank is None:
         yield lambda writer: base.save_config(writer.staging)
     else:
         yield partial(_write_configs, _export_config(base, untie), base)
-
-
-def _gathered(
-    base: Any, merge: bool, untie: bool, replaced: dict[str, torch.Tensor] | None = None
-) -> Iterator[tuple[str, Callable[[], dict[str, torch.Tensor]]]]:
-    """Gather each layer in turn; yield its name, and what makes its tensors with no collective."""
-    seen: set[int] = set()
-    replaced = replaced or {}
-    for name, layer in tree.layers(base) if merge else tree.base_layers(base):
-        if adapted := tree.is_adapted(layer):
-            state = tree.base_state(layer, name)
-        else:
-            state = {tree.join(name, key): t for key, t in tree.own_state(layer).items()}
-        # Tied layers, also with a tied adapter, have the same values, which are written once.
-        state = {key: tensor for key, tensor in state.items() if untie or id(tensor) not in seen}
-        seen.update(map(id, state.values()))
-        to_merge = [key for key in state if adapted and key not in replaced]
-        whole = {k: shards.whole(replaced.get(k, t)) for k, t in state.items() if k not in to_merge}
-        if to_merge:
-            yield (
-                name,
-                partial(_beside_merged, whole, name, merging.clone(layer, shards.whole), to_merge),
-            )
-        elif whole:
-            yield name, whole.copy
-
-
-def _beside_merged(
-    others: dict[str, torch.Tensor], name: str, layer: nn.Module, keys: list[str]
-) -> dict[str, torch.Tensor]:
-    return others | merging.merge(name, layer, keys)
 
 
 def _bitsandbytes(base: Any, batches: list[Batch] | None) -> Iterator[Step]:
@@ -263,7 +226,7 @@ def _bitsandbytes(base: Any, batches: list[Batch] | None) -> Iterator[Step]:
                 writer.add({key: merging.decoded_on_host(tensor)})
 
     untie = merge and merging.ends_differ(base)
-    for _, make in _gathered(base, merge, untie, replaced):
+    for _, make in merging.gathered(base, merge, untie, replaced):
         yield partial(add, make)
     dense = {name: layer for name, layer in layers.items() if name not in packed}
     if decoded := [name for name, layer in dense.items() if _packed_tensors(layer)]:
