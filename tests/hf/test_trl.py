@@ -12,6 +12,7 @@ from packaging.version import Version
 from tests.hf import ranks, trl_job
 
 QUICK = ["sft-optimizedlate-plain", "dpo-built-fsdp", "grpo-built-plain"]
+QUICK += ["sft-best-plain", *(f"{kind}-late-plain" for kind in trl_job.OTHER_TRAINERS)]
 if torch.cuda.is_available():
     QUICK += ["sft-tied-fsdp", "sft-nf4config-fsdp", "sft-bf16-fsdp", "sft-replicated-fsdp"]
     QUICK += ["dpo-late-plain", "dpo-optimized-fsdp", "dpo-nf4config-plain", "sft-bf16-plain"]
@@ -104,6 +105,8 @@ def test_two_ranks_train_and_generate_as_one_does(case, outcome):
         return
     assert len(two["grad_norms"]) == trl_job.STEPS
     assert two["grad_norms"] == pytest.approx(one["grad_norms"], rel=2e-3)
+    assert len(two["eval_losses"]) >= trl_job.STEPS
+    assert two["eval_losses"] == pytest.approx(one["eval_losses"], rel=2e-3, abs=1e-5)
     assert distance(two["adapter"], one["adapter"]) < 1e-3
     assert distance(trained_part(two["adapter"]), trained_part(one["adapter"])) < 2e-3
     assert torch.equal(two["tokens"], one["tokens"])

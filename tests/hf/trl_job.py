@@ -6,6 +6,7 @@ FOLDER for test_trl.py.
 
 import faulthandler
 import gc
+import importlib
 import itertools
 import os
 import runpy
@@ -18,14 +19,18 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-import trl
 from accelerate import DistributedType, PartialState
 from datasets import Dataset, disable_progress_bars
 from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PrinterCallback,
+)
 
 import shardq
 from shardq import _world
@@ -45,7 +50,20 @@ WITH_ADAPTER = ("built", "replicated", "continued", "bf16", "optimized")
 LOADS = (*WITH_ADAPTER, "late", "tied", "head", "optimizedlate", "nf4config")
 # Whether the trainer is given an FSDP config.
 LAUNCHES = ("plain", "fsdp")
-CASES = [*map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)), "example", "refusal"]
+# These run with fewer ways of loading. Each has its module and the start of its classes' names.
+OTHER_TRAINERS = {
+    "kto": ("trl", "KTO"),
+    "reward": ("trl", "Reward"),
+    "distillation": ("trl", "Distillation"),
+    "orpo": ("trl.experimental.orpo", "ORPO"),
+    "simpo": ("trl.experimental.cpo", "CPO"),
+    "gkd": ("trl.experimental.gkd", "GKD"),
+}
+CASES = [
+    *map("-".join, itertools.product(TRAINERS, LOADS, LAUNCHES)),
+    *map("-".join, itertools.product(OTHER_TRAINERS, ("late", "replicated"), LAUNCHES)),
+    *("distillation-tied-plain", "sft-best-plain", "sft-best-fsdp", "example", "refusal"),
+]
 
 
 def words(start, count):
@@ -56,10 +74,21 @@ def dataset(kind):
     rows = range(8)
     if kind == "sft":
         return Dataset.from_dict({"text": [words(i, 5 + i % 4) for i in rows]})
-    columns = {"prompt": [words(i, 2 + i % 3) for i in rows]}
-    if kind == "dpo":
-        columns["chosen"] = [words(i + 20, 3 + i % 2) for i in rows]
-        columns["rejected"] = [words(i + 40, 4 - i % 3) for i in rows]
+    # The others take a mean over each rank's tokens, which is the whole mean only at one length.
+    vary = kind in TRAINERS
+    columns = {"prompt": [words(i, 2 + i % 3 * vary) for i in rows]}
+    answers = [words(i + 20, 3 + i % 2 * vary) for i in rows]
+    if kind in ("dpo", "orpo", "simpo", "reward"):
+        columns["chosen"] = answers
+        columns["rejected"] = [words(i + 40, 4 - i % 3 * vary) for i in rows]
+    elif kind == "kto":
+        columns |= {"completion": answers, "label": [i % 2 == 0 for i in rows]}
+    elif kind == "gkd":
+        turns = zip(columns.pop("prompt"), answers, strict=True)
+        columns["messages"] = [
+            [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+            for asked, answer in turns
+        ]
     return Dataset.from_dict(columns)
 
 
@@ -81,11 +110,19 @@ class SamplesByRow(transformers.LogitsProcessor):
         return scores
 
 
+def trl_class(kind, ending):
+    module, name = OTHER_TRAINERS.get(kind, ("trl", kind.upper()))
+    return getattr(importlib.import_module(module), name + ending)
+
+
 def arguments(kind, how, launch, out):
     options = {
         "output_dir": str(out),
         "max_steps": STEPS,
         "save_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "per_device_eval_batch_size": 4 // RANKS,
         "logging_steps": 1,
         "learning_rate": 1e-2,
         "adam_epsilon": 1e-3,  # Adam would otherwise blow up the rounding of tiny gradients.
@@ -95,8 +132,10 @@ def arguments(kind, how, launch, out):
         "use_cpu": ON_CPU,
         "disable_tqdm": True,
         "report_to": "none",
-        "pad_to_multiple_of": None,
     }
+    if how == "best":  # The loss falls, so the first checkpoint counts as the best.
+        options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+        options |= {"greater_is_better": True, "eval_on_start": True, "save_total_limit": 2}
     if launch == "fsdp":
         sharded = {"state_dict_type": "SHARDED_STATE_DICT"} if how == "replicated" else {}
         options |= {"fsdp": True, "fsdp_config": {"version": 2, **sharded}}
@@ -104,15 +143,22 @@ def arguments(kind, how, launch, out):
         options |= {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
         # The other losses weigh tokens by how they fall into micro-batches.
         options |= {"loss_type": "grpo"}
-    return getattr(trl, f"{kind.upper()}Config")(**options)
+    options |= {
+        "simpo": {"loss_type": "simpo", "cpo_alpha": 0.0},
+        "gkd": {"lmbda": 0.0},
+        "distillation": {"max_completion_length": 3, "shuffle_dataset": False},
+    }.get(kind, {})
+    return trl_class(kind, "Config")(**options)
 
 
-def load(how, path, device):
+def load(how, path, device, scores=False):
     """The model, and the `peft_config` for the trainer."""
     folder = path / ("tied" if how == "tied" else "model")
     lora = tiny.lora(modules_to_save=["lm_head"] if how.endswith("head") else None)
+    head = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1} if scores else {}
+    lora.task_type = "SEQ_CLS" if scores else lora.task_type
     if how in ("built", "builthead", "replicated", "bf16", "optimized"):
-        options = {"replicate_adapter": how in ("replicated", "optimized")}
+        options = {"replicate_adapter": how in ("replicated", "optimized"), **head}
         options["dtype"] = torch.bfloat16 if how == "bf16" else None
         model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, **options))
         return shardq.optimize_(model) if how == "optimized" else model, None
@@ -124,28 +170,33 @@ def load(how, path, device):
     if how == "nf4config":
         options = {"quantization_config": shardq.NF4Config(), "device_map": {"": device}}
         return AutoModelForCausalLM.from_pretrained(folder, **options), lora
-    return shardq.from_pretrained(folder), lora
+    return shardq.from_pretrained(folder, **head), lora
 
 
 def make_trainer(kind, how, launch, path, out):
     args = arguments(kind, how, launch, out)
-    model, peft_config = load(how, path, args.device)
+    model, peft_config = load(how, path, args.device, scores=kind == "reward")
+    extras = {"reward_funcs": reward} if kind == "grpo" else {}
+    if kind in ("gkd", "distillation"):
+        teacher = "tied" if how == "replicated" else "teacher"
+        extras["teacher_model"] = shardq.from_pretrained(path / teacher)
     if launch == "fsdp" and ON_CPU:
         # accelerate turns FSDP on only for accelerators, though the rest of its code needs none.
         PartialState().distributed_type = DistributedType.MULTI_GPU
     # Rank 0's draw has to win. accelerate instead keeps each rank's rows of that rank's own draw.
     torch.manual_seed(0 if how == "nf4config" else _world.rank())
-    trainer = getattr(trl, f"{kind.upper()}Trainer")(
+    trainer = trl_class(kind, "Trainer")(
         model=model,
         args=args,
         train_dataset=dataset(kind),
+        eval_dataset=dataset(kind).select(range(4)),
         processing_class=AutoTokenizer.from_pretrained(path / "model", padding_side="left"),
         peft_config=peft_config,
-        **({"reward_funcs": reward} if kind == "grpo" else {}),
+        **extras,
     )
     trainer.remove_callback(PrinterCallback)
     assert trainer.is_fsdp_enabled == (launch == "fsdp")
-    if kind == "grpo":
+    if kind in ("grpo", "distillation"):
         generate = trainer.model.generate
         trainer.model.generate = lambda *a, **k: generate(
             *a, **k, logits_processor=[SamplesByRow()]
@@ -159,8 +210,8 @@ def adapter_of(model):
     return {name: shards.whole(p).to("cpu", torch.float32, copy=True) for name, p in named}
 
 
-def grad_norms(trainer):
-    return [float(log["grad_norm"]) for log in trainer.state.log_history if "grad_norm" in log]
+def logged(trainer, name):
+    return [float(log[name]) for log in trainer.state.log_history if name in log]
 
 
 def check_ranks(model, sharded):
@@ -195,10 +246,14 @@ def train(case, path):
         key = name.replace(".modules_to_save", "").replace(".default", "")
         assert torch.equal(stored[key].float(), value), name
 
+    if how == "best":
+        best = load_file(out / "straight" / "checkpoint-1" / "adapter_model.safetensors")
+        torch.testing.assert_close(stored, best, rtol=0, atol=0)
     prompt = tiny.TOKENS[:, :4].chunk(RANKS)[_world.rank()].to(device)
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-    tokens = model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3).cpu()
-    tokens = torch.cat(_world.gather(tokens))
+    if kind != "reward":
+        prompt = model.eval().generate(**inputs, min_new_tokens=3, max_new_tokens=3)
+    tokens = torch.cat(_world.gather(prompt.cpu()))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -210,7 +265,8 @@ def train(case, path):
         "resumed": adapter_of(resumed.model),
         "tokens": tokens,
         "warned": any("before you resume" in str(warning.message) for warning in caught),
-        "grad_norms": grad_norms(trainer),
+        "grad_norms": logged(trainer, "grad_norm"),
+        "eval_losses": logged(trainer, "eval_loss"),
     }
 
 
@@ -242,10 +298,12 @@ def write_inputs(path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
     )
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     assert (tokenizer.eos_token_id, tokenizer.pad_token_id) == (EOS, PAD)
     special = {"pad_token_id": PAD, "eos_token_id": EOS, "vocab_size": 103}
     tokenizer.save_pretrained(tiny.save(path / "model", **special))
     tiny.save(path / "tied", "qwen2", **special)
+    tiny.save(path / "teacher", initializer_range=0.1, **special)
     base = AutoModelForCausalLM.from_pretrained(path / "model")
     get_peft_model(base, tiny.lora(init_lora_weights=False)).save_pretrained(path / "adapter")
     dataset("sft").to_json(path / "data.jsonl")

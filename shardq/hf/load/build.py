@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardq._compat import transformers_internals
-from shardq.hf import sharding, towers, tree
+from shardq.hf import root, sharding, towers, tree
 from shardq.hf.adapters import lora_weights
 from shardq.hf.load import classes, packing
 from shardq.parallel import devices, fsdp
@@ -84,6 +84,7 @@ def build(
     sharding.arrange(model, blocks, fsdp_options, replicate_adapter, expert_parallel)
     if isinstance(model, FSDPModule):
         _fit_methods(model, base)
+        root.guard(model, base)
     base.hf_quantizer.model, base.hf_quantizer.cast_to = model, fsdp.param_dtype(fsdp_options)
     return model
 
