@@ -122,3 +122,14 @@ def test_compiled_memory_stays_under_the_dense_weights():
     before = torch.cuda.memory_allocated()
     output = compiled(x)
     assert output.requires_grad and torch.cuda.memory_allocated() - before < 2048 * 2048 * 2
+
+
+@pytest.mark.filterwarnings("error:NF4Tensor does not implement")
+def test_cached_graphs_tell_formats_of_one_size_apart(device):
+    dense, x = torch.randn(8, 64, device=device), torch.randn(3, 64, device=device)
+    weights = [to_nf4(dense, block_size) for block_size in (32, 64)]
+    assert weights[0].packed.shape == weights[1].packed.shape
+    for weight in weights:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x, weight: nn.functional.linear(x, weight), fullgraph=True)
+        torch.testing.assert_close(compiled(x, weight), nn.functional.linear(x, weight))

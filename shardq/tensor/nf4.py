@@ -178,6 +178,12 @@ class NF4Tensor(Tensor):
     ) -> NF4Tensor:
         return NF4Tensor(inner["_rows"], *fields)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's cache on disk tells weights apart by. It warns without this."""
+        rows = self._rows
+        place = rows.shape, rows.stride(), rows.storage_offset(), rows.device, rows.is_inference()
+        return repr((self.__tensor_flatten__(), place, self.requires_grad))
+
     @property
     def fsdp_pre_all_gather(self) -> Callable[..., tuple[tuple[Any, ...], Any]]:
         return FUNCTIONS["fsdp_pre_all_gather"](self)
