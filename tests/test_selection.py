@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+# pytester forgets the modules that a run imports, and torch's cannot be imported twice.
+import shardq._world  # noqa: F401
 from tests import selection
 
 UNIT = """
