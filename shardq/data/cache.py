@@ -6,6 +6,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -37,6 +38,12 @@ def cached(root: Path, key: Any, fill: Callable[[Path], None]) -> Path:
             "another --cache-dir"
         ) from error
     return root / name
+
+
+def is_entry(path: Path) -> bool:
+    """Whether `cached` made `path`, under whichever root."""
+    named = re.fullmatch(r"[0-9a-f]{24}(\.partial|\.lease)?", path.name)
+    return bool(named and (named[1] or (path / _CHECKSUMS).exists()))
 
 
 def _ensure(folder: Path, fill: Callable[[Path], None]) -> None:

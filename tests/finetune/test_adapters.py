@@ -59,6 +59,14 @@ def experts(tmp_path_factory):
     return tiny.make_model(folder, "qwen3_moe", router_aux_loss_coef=0.1, **sizes)
 
 
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("held_out")
+    (folder / "a.txt").write_text("Ahoy! Fair winds, sailor!")  # One rank gets none of it.
+    (folder / "b.txt").write_text("Ahoy! The sea is salt. Fair winds, sailor!\n" * 9)
+    return folder
+
+
 KINDS = {
     "dora": "--dora --rslora --calibrate 16",
     "tokens": "--model {tied} --add-tokens Arr Ahoy --quantize-embeddings",
@@ -66,6 +74,8 @@ KINDS = {
     "experts": "--model {experts} --expert-rank 2 --train-modules gate",
     "modules": "--model {tied} --train-modules embed_tokens norm",
     "8-bit": "--optimizer adamw-8bit",
+    "controls": "--data-weights 1.5 --eval-data {held_out}/a.txt {held_out}/b.txt "
+    "--schedule linear --early-stopping 9",
 }
 
 
@@ -74,7 +84,9 @@ KINDS = {
 )
 def test_two_ranks_resume_what_one_began(request, launch, flags, tmp_path, monkeypatch, kind):
     names = [
-        name for name in ("tied", "pairs", "reference", "experts") if f"{{{name}}}" in KINDS[kind]
+        name
+        for name in ("tied", "pairs", "reference", "experts", "held_out")
+        if f"{{{name}}}" in KINDS[kind]
     ]
     extra = KINDS[kind].format(**{name: request.getfixturevalue(name) for name in names}).split()
     alone = run(flags, tmp_path / "alone", *extra)

@@ -133,7 +133,7 @@ def test_a_run_inside_its_data_resumes(llama, tmp_path, capsys, out):
         extra = f"--resume --steps {steps} --eval-size 1 --cache-dir {data}/cache"
         assert run(llama, data, data / out, extra) == 0
     assert "resumed   after step 1" in capsys.readouterr().out
-    assert run(llama, data, tmp_path / "other", f"--dry-run --cache-dir {data}/cache") == 0
+    assert run(llama, data, tmp_path / "other", "--dry-run") == 0
     assert "9 samples to train on" in capsys.readouterr().out
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from shardq.data import cache
 from shardq.finetune.run.files import write_whole
 from shardq.finetune.settings.options import EXPORTS, Options
 from shardq.finetune.settings.record import RECORD, Record
@@ -21,8 +22,8 @@ _MARK = ".shardq-run"
 
 
 def is_output(options: Options, path: Path) -> bool:
-    """Whether `path`, found in a folder of data, is the cache or what some run wrote."""
-    if path.is_dir() and path.resolve() == options.cache_dir.resolve():
+    """Whether `path`, found in a folder of data, is a cache's or what some run wrote."""
+    if cache.is_entry(path):
         return True
     if path.name not in _ALL and not path.name.startswith(f"{RECORD}.unreadable"):
         return False
