@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import itertools
+import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,14 @@ class Load:
     compute: str | None = None
     samples: int = 1  # In each sequence, of mixed lengths.
     compile: bool | None = None
+    padded: bool = False  # Each sequence is one sample, and each step has others, of other lengths.
+
+    def padded_lengths(self) -> Iterator[np.ndarray]:
+        """Log-normal, as in chat data: half of a batch is padding, and a third of `length` real."""
+        random = np.random.default_rng(0)
+        while True:
+            lengths = random.lognormal(math.log(0.31 * self.length), 0.55, self.sequences)
+            yield lengths.clip(4, self.length).astype(int)
 
     def sample_lengths(self) -> list[np.ndarray]:
         random = np.random.default_rng(0)
@@ -64,7 +74,10 @@ class Contender:
                 times.append(1e3 * (time.perf_counter() - began))
             if not math.isfinite(facts["loss"]):
                 raise FloatingPointError(f"the loss is {facts['loss']}")
-            facts |= {"ms": statistics.median(times), "spread ms": max(times) - min(times)}
+            middle = statistics.mean if load.padded else statistics.median
+            facts |= {"ms": middle(times), "spread ms": max(times) - min(times)}
+            trained = (p.numel() for p in self.model.parameters() if p.requires_grad)
+            facts["trained, millions"] = sum(trained) / 1e6
             if gpu:
                 facts["GiB"] = torch.cuda.max_memory_allocated() / GIB
                 facts["reserved GiB"] = torch.cuda.max_memory_reserved() / GIB
@@ -143,9 +156,18 @@ class Loop(Contender):
             positions = [np.concatenate([*map(np.arange, some)]) for some in load.sample_lengths()]
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
             inputs["labels"] = ids.masked_fill(inputs["position_ids"] == 0, -100)
-        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+        whole = {name: tensor.to(device) for name, tensor in inputs.items()}
+
+        def padded(lengths: np.ndarray) -> dict[str, torch.Tensor]:
+            real = torch.arange(lengths.max()) < torch.from_numpy(lengths)[:, None]
+            own = ids[:, : real.shape[1]]
+            batch = {"input_ids": own * real, "labels": own.where(real, -100)}
+            return {k: v.to(device) for k, v in (batch | {"attention_mask": real.long()}).items()}
+
+        batches = map(padded, load.padded_lengths()) if load.padded else itertools.repeat(whole)
 
         def step() -> float:
+            inputs = next(batches)
             self.optimizer.zero_grad()
             with torch.autocast(device.type, torch.bfloat16, enabled=self.autocast):
                 loss = self.model(**inputs, use_cache=False).loss
@@ -163,32 +185,47 @@ def _wait_for(folder: Path) -> str:
     return str(folder)
 
 
+class Shardq(Loop):
+    """The README's snippet. With more `ranks` than one, as the first of a simulated world."""
+
+    def __init__(self, folder: Path, ranks: int = 1) -> None:
+        import shardq
+        from benchmarks import models
+
+        if ranks > 1:
+            models.simulated_world(ranks, default_device())
+        lora = models.lora_config()
+        model = shardq.from_pretrained(_wait_for(folder), peft_config=lora, replicate_adapter=True)
+        models.keep_gradients_local(model)
+        super().__init__(model)
+
+    def prepare(self, load: Load) -> Callable[[], float]:
+        import shardq
+
+        settings: Any = {"activations": load.activations, "compute": load.compute}
+        shardq.optimize_(self.model, compile=load.compile, **settings)
+        return super().prepare(load)
+
+
 class Unsloth(Loop):
     autocast = True
 
     def __init__(self, folder: Path, checkpointing: bool | str, length: int = 2048) -> None:
-        from unsloth import FastLanguageModel
+        from unsloth import FastLanguageModel, FastModel
 
+        config = json.loads((Path(_wait_for(folder)) / "config.json").read_text())
+        is_llama = config["model_type"] == "llama"
+        loader = FastLanguageModel if is_llama else FastModel
         setting = {"use_gradient_checkpointing": checkpointing, "max_seq_length": length}
-        model, _ = FastLanguageModel.from_pretrained(
-            _wait_for(folder), load_in_4bit=True, dtype=torch.bfloat16, **setting
+        model, _ = loader.from_pretrained(
+            str(folder), load_in_4bit=True, dtype=torch.bfloat16, **setting
         )
-        lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
-        super().__init__(FastLanguageModel.get_peft_model(model, **lora, **setting))
-
-
-class UnslothExperts(Loop):
-    autocast = True
-
-    def __init__(self, folder: Path, length: int) -> None:
-        from unsloth import FastModel
-
-        setting = {"use_gradient_checkpointing": True, "max_seq_length": length}
-        model, _ = FastModel.from_pretrained(
-            _wait_for(folder), load_in_4bit=True, dtype=torch.bfloat16, **setting
-        )
-        lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
-        super().__init__(FastModel.get_peft_model(model, **lora, **setting))
+        # Its usual names reach experts too, but not Phi's joined layers or a delta rule's.
+        others = ["qkv_proj", "gate_up_proj"] if config["model_type"] == "phi3" else []
+        if "linear_attention" in (config.get("layer_types") or ()):
+            others = ["out_proj", *(f"in_proj_{part}" for part in ("qkv", "z", "a", "b"))]
+        lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS + others}
+        super().__init__(loader.get_peft_model(model, **lora, **setting))
 
 
 class DenseExperts(Loop):

@@ -47,7 +47,7 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
         "dense bf16 with PEFT": Worker("benchmarks.contenders:DenseExperts", folder),
     }
     if args.unsloth:
-        workers["Unsloth"] = Worker("benchmarks.contenders:UnslothExperts", folder, args.tokens)
+        workers["Unsloth"] = Worker("benchmarks.contenders:Unsloth", folder, True, args.tokens)
     for worker in workers.values():
         worker.ask("measure", load, 1, 1)
     write_random_model(args.shape, folder)

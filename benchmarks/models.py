@@ -48,6 +48,30 @@ _OTHERS = {
     "gpt-oss-120b": ("gpt_oss", (2880, 2880, 36, 64, 8, 201088), _MXFP4),
     "deepseek-v3": ("deepseek_v3", (7168, 18432, 61, 128, 128, 129280), {}),
 }
+_WORDS = 49152
+_GEMMA4 = {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True}
+_GEMMA4 |= {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+_GLM = {"head_dim": 128, "n_routed_experts": 32, "moe_intermediate_size": 1408}
+_DEEPSEEK = {"n_routed_experts": 64, "moe_intermediate_size": 1408, "num_experts_per_tok": 6}
+_DEEPSEEK |= {"first_k_dense_replace": 1}
+_IDS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+# A few layers of each family at a released model's widths, with a small vocabulary.
+FAMILIES = {
+    "gpt-oss": ("gpt_oss", (2880, 2880, 4, 64, 8, _WORDS), {"num_local_experts": 32}),
+    "qwen3.5": ("qwen3_5_text", (4096, 12288, 8, 16, 4, _WORDS), {}),
+    "qwen3-moe": ("qwen3_moe", (2048, 6144, 8, 32, 4, _WORDS), _QWEN_EXPERTS),
+    "gemma-4": ("gemma4_text", (5376, 21504, 6, 32, 16, _WORDS), _GEMMA4),
+    "phi-4": ("phi3", (5120, 17920, 8, 40, 10, _WORDS), {"max_position_embeddings": 16384}),
+    "gemma-2": ("gemma2", (3584, 14336, 6, 16, 8, _WORDS), {}),
+    "gemma-3": ("gemma3_text", (3840, 15360, 6, 16, 8, _WORDS), {"sliding_window": 1024}),
+    "olmo-3": (
+        "olmo3",
+        (4096, 11008, 8, 32, 32, _WORDS),
+        {**_IDS, "max_position_embeddings": 8192},
+    ),
+    "glm-4.5": ("glm4_moe", (4096, 10944, 4, 96, 8, _WORDS), _GLM),
+    "deepseek": ("deepseek_v3", (2048, 10944, 4, 16, 16, _WORDS), _DEEPSEEK),
+}
 
 
 def llama_config(shape: str, **changes: Any) -> LlamaConfig:
@@ -59,7 +83,7 @@ def llama_config(shape: str, **changes: Any) -> LlamaConfig:
 def config_of(shape: str) -> Any:
     if shape in SHAPES:
         return llama_config(shape, max_position_embeddings=1 << 17)
-    kind, sizes, settings = _OTHERS[shape]
+    kind, sizes, settings = (_OTHERS | FAMILIES)[shape]
     return AutoConfig.for_model(kind, **dict(zip(_FIELDS, sizes, strict=True)), **settings)
 
 

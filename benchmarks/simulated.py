@@ -1,4 +1,4 @@
-"""shardq as rank 0 of a simulated world, with random weights: the command's step, and a loop."""
+"""shardq as rank 0 of a simulated world, with random weights: the command's step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 import shardq
 from benchmarks import models
-from benchmarks.contenders import Contender, Load, Loop
+from benchmarks.contenders import Contender, Load
 from benchmarks.report import default_device
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings.options import Options, fit_hardware, parse
@@ -88,23 +88,3 @@ class Command(Contender):
         step = [self.samples(own) for own in load.sample_lengths() for _ in range(self.ranks)]
         # The fake group's all-reduce adds nothing, which leaves this rank's share of the loss.
         return lambda: stepper.train(step, 1e-5, 1)["loss"] * self.ranks
-
-
-class Optimized(Loop):
-    """`from_pretrained` with `replicate_adapter=True`, then `optimize_`."""
-
-    def __init__(self, shape: str, ranks: int, replicate_adapter: bool = True) -> None:
-        module = build(
-            models.config_of(shape),
-            peft_config=models.lora_config(),
-            mesh=models.simulated_world(ranks, default_device()),
-            dtype=torch.bfloat16,
-            replicate_adapter=replicate_adapter,
-        )
-        models.keep_gradients_local(module)
-        super().__init__(fill_randomly(module, default_device()))
-
-    def prepare(self, load: Load) -> Callable[[], float]:
-        settings: Any = {"activations": load.activations, "compute": load.compute}
-        shardq.optimize_(self.model, compile=load.compile, **settings)
-        return super().prepare(load)

@@ -1,10 +1,11 @@
-"""The training step beside Unsloth, and Liger with bitsandbytes.
+"""The training step beside Unsloth: each library from the same files, through its public API.
 
-    python -m benchmarks.step             # needs a GPU of 80 GB, and 16 GB of temporary disk
-    python -m benchmarks.step --longest   # the longest sample that trains in 24 GB
-    python -m benchmarks.step --shape tiny --no-rivals   # a smoke test, on any device
+    python -m benchmarks.step                              # Llama-3-8B: 16 GB of temporary disk
+    python -m benchmarks.step --shape gpt-oss qwen3.5      # families in benchmarks/models.py
+    python -m benchmarks.step --longest                    # the longest sample that trains in 24 GB
+    python -m benchmarks.step --shape tiny --rivals        # a smoke test, on any device
 
-Each library has a process of its own. They warm up together, and are timed one at a time.
+Each set-up has a process of its own. They warm up together, and are timed one at a time.
 """
 
 from __future__ import annotations
@@ -24,25 +25,29 @@ from benchmarks.report import Report, default_device, parser, ratio
 from benchmarks.workers import Worker
 
 LOADS = {
+    "4096 recomputed": Load(1, 4096, "recompute"),
+    "4096 offloaded": Load(1, 4096, "offload"),
+    "4096 recomputed, packed": Load(1, 4096, "recompute", samples=4),
+    "4096 auto": Load(1, 4096, "auto"),
     "8192 recomputed": Load(4, 2048, "recompute"),
-    "2048 recomputed": Load(1, 2048, "recompute"),
-    "2048 kept": Load(1, 2048, "keep"),
-    "2048 auto": Load(1, 2048, "auto"),
     "8192 offloaded": Load(4, 2048, "offload"),
     "8192 recomputed, INT8": Load(4, 2048, "recompute", "int8"),
-    "8192 auto": Load(4, 2048, "auto"),
     "8192 auto, INT8": Load(4, 2048, "auto", "int8"),
+    "2048 recomputed": Load(1, 2048, "recompute"),
+    "2048 kept": Load(1, 2048, "keep"),
+    "512 kept": Load(1, 512, "keep"),
+    "padded recomputed": Load(8, 1024, "recompute", padded=True),
+    "padded kept": Load(8, 1024, "keep", padded=True),
 }
-_RECOMPUTED = ("8192 recomputed", "2048 recomputed")
-# Each rival's maker, its arguments after the model's folder, and its loads.
+# Each rival's maker, its arguments after the model's folder, and the activations that it matches.
 RIVALS = {
-    "Unsloth, checkpointing": ("Unsloth", [True], _RECOMPUTED),
-    "Unsloth, its own checkpointing": ("Unsloth", ["unsloth"], _RECOMPUTED),
-    "Unsloth, no checkpointing": ("Unsloth", [False], ("2048 kept",)),
-    "Liger with bitsandbytes": ("Liger", [], (*_RECOMPUTED, "2048 kept")),
+    "unsloth": ("Unsloth", ["unsloth", 4096], ("recompute",)),  # Its default, which offloads.
+    "unsloth-recomputing": ("Unsloth", [True, 4096], ("recompute",)),
+    "unsloth-keeping": ("Unsloth", [False, 4096], ("keep",)),
+    "liger": ("Liger", [], ("recompute", "keep")),
 }
-# Unsloth has no "auto", and is fastest on a small batch when it keeps activations.
-_RIVAL_LOAD = {"2048 auto": "2048 kept"}
+# Padded batches differ, so they take more steps to warm up and to time.
+_PADDED_STEPS = 16
 # What a 24 GB card has left beside CUDA's own context.
 _CARD_GIB = 23.0
 
@@ -56,15 +61,17 @@ def write_random_model(shape: str, folder: Path) -> None:
 
     from benchmarks import models
 
+    folder.mkdir(exist_ok=True)
     config = models.config_of(shape)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    tied = set(model.all_tied_weights_keys)
+    shapes = {name: t.shape for name, t in model.state_dict().items() if name not in tied}
     files = {name: f"model-{i % 16 + 1:05}-of-00016.safetensors" for i, name in enumerate(shapes)}
 
     def draw(name: str) -> torch.Tensor:
         values = torch.ones(shapes[name], dtype=torch.bfloat16, device=default_device())
-        return (values if "norm" in name else values.normal_(std=0.02)).cpu()
+        return (values if "norm" in name or "scalar" in name else values.normal_(std=0.02)).cpu()
 
     def write(file: str) -> None:
         save_file({n: draw(n) for n in files if files[n] == file}, folder / file, {"format": "pt"})
@@ -81,73 +88,81 @@ def write_random_model(shape: str, folder: Path) -> None:
     model.config.save_pretrained(folder)
 
 
-def _load(name: str, args: Any) -> Load:
-    return replace(LOADS[name], length=32) if args.shape == "tiny" else LOADS[name]
+def _loads(shape: str, args: Any) -> dict[str, Load]:
+    """Unless they are named, those of 4096 tokens are for the families and the others for Llama."""
+    usual = [name for name in LOADS if name.startswith("4096") != shape.startswith("llama")]
+    loads = {name: LOADS[name] for name in LOADS if name in usual and name in (args.loads or usual)}
+    loads = loads or {name: LOADS[name] for name in args.loads}
+    return {n: replace(x, length=32) for n, x in loads.items()} if "tiny" in shape else loads
 
 
-def _start(args: Any, folder: Path, report: Report) -> dict[str, Worker]:
-    """The workers that got through a first step."""
-    ours = {"command": "Command", "optimize_": "Optimized"}
-    workers = {
-        name: Worker(f"benchmarks.simulated:{maker}", args.shape, args.ranks).ask(
-            "measure", _load("8192 recomputed", args), 1, 1
-        )
-        for name, maker in ours.items()
-    }
-    for name, (maker, arguments, loads) in RIVALS.items() if args.rivals else ():
-        workers[name] = Worker(f"benchmarks.contenders:{maker}", folder, *arguments)
-        workers[name].ask("measure", _load(loads[0], args), 1, 1)
-    if args.rivals:
-        write_random_model(args.shape, folder)
-    deadline, ready = time.monotonic() + args.timeout, {}
-    for name, worker in workers.items():
-        with report.attempt(name):
-            seconds = worker.answer(deadline - time.monotonic())["first step s"]
-            report.add("Start-up, all at once", {"library": name, "first step s": seconds})
-            ready[name] = worker
-    return ready
+def _as_a_rival_runs_it(load: Load) -> Load:
+    """Rivals have no INT8, and their loop no packing. Only "keep" is matched by keeping."""
+    activations = "keep" if load.activations == "keep" else "recompute"
+    return replace(load, activations=activations, compute=None, samples=1)
 
 
-def compare_steps(args: Any, workers: dict[str, Worker], report: Report) -> None:
-    unsloth: dict[str, float] = {}  # Its fastest set-up for each load.
+def _setups(shape: str, folder: Path, args: Any) -> dict[str, tuple[Worker, dict[str, Load]]]:
+    """Each one's process and loads. The rivals come first, so that "auto" finds the card free."""
+    loads, setups = _loads(shape, args), {}
+    plain = {name: load for name, load in loads.items() if load == _as_a_rival_runs_it(load)}
+    for name in args.rivals:
+        maker, arguments, modes = RIVALS[name]
+        if own := {n: load for n, load in plain.items() if load.activations in modes}:
+            setups[name] = Worker(f"benchmarks.contenders:{maker}", folder, *arguments), own
+    setups["shardq"] = Worker("benchmarks.contenders:Shardq", folder), loads
+    if args.ranks > 1 and shape.startswith("llama"):
+        whole = {name: load for name, load in plain.items() if not load.padded}
+        worker = Worker("benchmarks.contenders:Shardq", folder, args.ranks)
+        setups[f"shardq, one of {args.ranks} simulated ranks"] = worker, whole
+    return setups
 
-    def time_one(library: str, name: str, load: Load) -> None:
-        with report.attempt(f"{library}: {name}, {load.samples}"):
-            facts = workers[library].ask("measure", load, args.steps).answer(args.timeout)
-            if library.startswith("Unsloth"):
-                unsloth[name] = min(unsloth.get(name, facts["ms"]), facts["ms"])
-            row = {"library": library, "load": name, "samples a sequence": load.samples}
-            row |= {
-                key: facts.get(key) for key in ("ms", "spread ms", "GiB", "reserved GiB", "loss")
-            }
-            row["tokens/s"] = 1e3 * load.sequences * load.length / facts["ms"]
-            baseline = unsloth.get(_RIVAL_LOAD.get(name, name), unsloth.get("8192 recomputed"))
-            speed = None if library in RIVALS else ratio(baseline, facts["ms"])
-            report.add("Steps", row | {"speed / Unsloth": speed})
 
-    for library in [name for name in RIVALS if name in workers]:
-        for name in RIVALS[library][2]:
-            time_one(library, name, _load(name, args))
-        workers.pop(library).stop()  # "auto" should find the card free.
-    for name in args.loads:
-        load = _load(name, args)
-        for library in workers:
-            for samples in (1,) if name.endswith(("offloaded", "auto")) else (1, 4):
-                time_one(library, name, replace(load, samples=samples))
-        if args.profile:
-            kernels = workers["optimize_"].ask("profile", load).answer(args.timeout)
-            for kernel, ms in [("all", sum(ms for _, ms in kernels)), *kernels][:24]:
-                report.add(f"GPU time, {name}", {"kernel": kernel, "ms": ms})
+def compare_steps(args: Any, folder: Path, report: Report) -> None:
+    setups = {}
+    for shape in args.shape:
+        for library, (worker, loads) in _setups(shape, folder / shape, args).items():
+            first = next(iter(loads.values()))
+            setups[shape, library] = worker.ask("measure", first, 1, 1), loads
+    for shape in args.shape:
+        write_random_model(shape, folder / shape)
+    deadline = time.monotonic() + args.timeout
+    for shape, library in list(setups):
+        setup = setups.pop((shape, library))
+        with report.attempt(f"{shape}, {library}"):
+            seconds = setup[0].answer(deadline - time.monotonic())["first step s"]
+            report.add(
+                "First step, all at once", {"shape": shape, "library": library, "s": seconds}
+            )
+            setups[shape, library] = setup
+    unsloth: dict[Any, float] = {}  # Its fastest set-up for each shape and load.
+    for (shape, library), (worker, loads) in setups.items():
+        for name, load in loads.items():
+            with report.attempt(f"{shape}, {library}: {name}"):
+                counts = (_PADDED_STEPS, _PADDED_STEPS // 2) if load.padded else (args.steps, 4)
+                facts = worker.ask("measure", load, *counts).answer(args.timeout)
+                del facts["first step s"]
+                key = shape, _as_a_rival_runs_it(load)
+                if library.startswith("unsloth"):
+                    unsloth[key] = min(unsloth.get(key, facts["ms"]), facts["ms"])
+                facts["speed / Unsloth"] = ratio(unsloth.get(key), facts["ms"])
+                report.add("Steps", {"shape": shape, "library": library, "load": name, **facts})
+                if library.startswith("shardq") and name in args.profile:
+                    kernels = worker.ask("profile", load).answer(args.timeout)
+                    for kernel, ms in [("all", sum(ms for _, ms in kernels)), *kernels][:32]:
+                        report.add(
+                            f"GPU time: {shape}, {library}, {name}", {"kernel": kernel, "ms": ms}
+                        )
+        worker.stop()
 
 
 def compare_lengths(args: Any, folder: Path, report: Report) -> None:
-    workers = {"shardq": Worker("benchmarks.simulated:Optimized", args.shape, 1)}
+    workers = {"shardq": Worker("benchmarks.contenders:Shardq", folder)}
     if args.rivals:
         workers["Unsloth"] = Worker("benchmarks.contenders:Unsloth", folder, "unsloth", 1 << 17)
     for worker in workers.values():
         worker.ask("longest", _CARD_GIB, "offload")
-    if args.rivals:
-        write_random_model(args.shape, folder)
+    write_random_model(args.shape[0], folder)
     for name, worker in workers.items():
         with report.attempt(name):
             report.add("Longest sample", {"library": name, **worker.answer(args.timeout)})
@@ -155,13 +170,13 @@ def compare_lengths(args: Any, folder: Path, report: Report) -> None:
 
 def arguments() -> Any:
     cli = parser(__doc__)
-    cli.add_argument("--shape", default="llama-3-8b", help="a name in benchmarks/models.py")
-    cli.add_argument("--ranks", type=int, default=8, help="of shardq's simulated world")
-    cli.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    cli.add_argument("--shape", nargs="+", default=["llama-3-8b"], help="in benchmarks/models.py")
+    cli.add_argument("--ranks", type=int, default=8, help="of a simulated world, for Llama")
+    cli.add_argument("--loads", nargs="+", choices=LOADS)
+    cli.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS)[:3])
     cli.add_argument("--steps", type=int, default=5, help="timed steps")
     cli.add_argument("--timeout", type=float, default=600, help="seconds")
-    cli.add_argument("--no-rivals", dest="rivals", action="store_false")
-    cli.add_argument("--profile", action="store_true", help="also list GPU time by kernel")
+    cli.add_argument("--profile", nargs="+", choices=LOADS, default=(), help="GPU time by kernel")
     cli.add_argument("--longest", action="store_true")
     return cli.parse_args()
 
@@ -173,7 +188,7 @@ def main() -> None:
         if args.longest:
             compare_lengths(args, Path(folder), report)
         else:
-            compare_steps(args, _start(args, Path(folder), report), report)
+            compare_steps(args, Path(folder), report)
     report.finish()
 
 

@@ -6,6 +6,7 @@ import torch
 from shardq import to_nf4
 from shardq.kernels import step
 from shardq.kernels.step import reference
+from shardq.kernels.step.reference import Heads
 from tests.checks import relative_error
 
 fast = pytest.importorskip("shardq.kernels.triton.step")
@@ -48,6 +49,17 @@ def test_decode_merged(device, dtype, shape, rank, options):
         torch.testing.assert_close(*outs, rtol=0.02, atol=0.02)  # No single value is misplaced.
         assert (outs[0, [0, -1]] == 7).all()
         assert rank or torch.equal(*outs)
+
+
+def test_a_small_update_is_dithered_as_in_the_reference(device, dtype):
+    weight = to_nf4(torch.randn(64, 192, device=device).to(dtype))
+    # Powers of two, so that both compute the same sum before they round it.
+    down, up = torch.ones(1, 192, device=device), torch.full((64, 1), 2.0**-14, device=device)
+    outs = torch.empty(3, 64, 192, dtype=dtype, device=device)
+    for kernels, scale, out in zip((fast, reference, fast), (1.0, 1.0, 0.0), outs, strict=True):
+        kernels.decode_merged(weight.packed, weight.row_format, down, up, scale, out)
+    assert torch.equal(outs[0], outs[1]) and not torch.equal(outs[0], outs[2])
+    assert torch.equal(outs[2], weight.dequantize())
 
 
 @pytest.mark.parametrize("columns", [64, 576, 4096, 33024])
@@ -119,7 +131,7 @@ def test_norm(device, dtype, width, offset):
         assert_close(*(k.norm_backward(*arguments, grad, addend) for k in (fast, reference)))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", reference.ClampedSwiglu(1.702, 4.0)])
 @pytest.mark.parametrize("width", [7, 2500])
 def test_gate(device, dtype, width, activation):
     joined = 3 * torch.randn(2, 3, 2 * width, dtype=dtype, device=device)
@@ -134,20 +146,50 @@ def test_gate(device, dtype, width, activation):
 
 
 @pytest.mark.parametrize(
-    ("counts", "size", "batches", "offset"),
-    [((16, 8), 128, 1, None), ((9, 3), 24, 2, 0.0), ((10, 10), 16, 2, 1.0)],
+    ("heads", "pairs", "has_weight"),
+    [
+        (Heads(0, 16, 128, 128, "halves"), 64, False),
+        (Heads(48, 9, 24, 48, "halves", norm=(1e-2, 1.0)), 3, True),
+        (Heads(16, 3, 192, 192, "pairs", rotates_end=True), 32, False),
+        (Heads(0, 5, 16, 16, "pairs", norm=(1e-2, 0.5)), 8, False),
+        (Heads(512, 3, 512, 512, norm=(1e-2, 0.0)), 1, True),
+    ],
 )
-def test_heads(device, dtype, counts, size, batches, offset):
+def test_heads(device, dtype, heads, pairs, has_weight):
     def draw(*shape):
         return torch.randn(shape, dtype=dtype, device=device)
 
-    joined, angles = draw(2, 3, (counts[0] + 2 * counts[1]) * size), draw(2, batches, 3, size)
-    norms = None if offset is None else reference.HeadNorms(draw(size), draw(size), 1e-2, offset)
-    ours, expected = (k.heads_forward(joined, *angles, counts, norms) for k in (fast, reference))
-    for pair in zip(ours, expected, strict=True):
+    joined = draw(3, heads.start + heads.count * heads.stride + 8)
+    arguments = joined, heads, draw(heads.size) if has_weight else None, *draw(2, 3, pairs)
+    assert_close(*(k.heads_forward(*arguments) for k in (fast, reference)))
+    grad = draw(heads.count, 3, heads.size).transpose(0, 1)
+    for add in (False, True):
+        outs = joined.clone(), joined.clone()
+        for kernels, out in zip((fast, reference), outs, strict=True):
+            kernels.heads_backward(*arguments, grad, add, out)
+        assert_close(*outs)
+
+
+@pytest.mark.parametrize(("width", "count"), [(512, 4), (70, 2)])
+def test_convolution(device, dtype, width, count):
+    input, grad = torch.randn(2, 37, width, dtype=dtype, device=device)
+    firsts = torch.tensor([0] * 15 + [15] + [16] * 2 + [18] * 19, dtype=torch.int32, device=device)
+    arguments = input, torch.randn(count, width, dtype=dtype, device=device), firsts
+    assert_close(*(k.convolve_forward(*arguments) for k in (fast, reference)))
+    assert_close(*(k.convolve_backward(*arguments, grad) for k in (fast, reference)))
+
+
+@pytest.mark.parametrize(("keys", "cap"), [(64, None), (1088, 3.0)])
+def test_attention_softmax(device, dtype, keys, cap):
+    logits, grad = 8 * torch.randn(2, 2, 6, keys, device=device)
+    earliest = torch.tensor([0, keys - 40, keys - 1], dtype=torch.int32, device=device)
+    arguments = logits, earliest, 0.5, cap, dtype
+    ours, (weights, lse) = (k.attention_softmax(*arguments) for k in (fast, reference))
+    assert_close(ours[0], weights), assert_close(ours[1], lse)
+    rest = grad, lse, torch.randn_like(lse)
+    both = (k.attention_softmax_backward(*arguments, *rest) for k in (fast, reference))
+    for pair in zip(*both, strict=True):
         assert_close(*pair)
-    grads = tuple(draw(2, count, 3, size).transpose(1, 2) for count in (*counts, counts[1]))
-    assert_close(*(k.heads_backward(grads, *angles, joined, norms) for k in (fast, reference)))
 
 
 @pytest.mark.parametrize(("words", "scale", "cap"), [(101, 1.0, None), (9000, 0.5, 3.0)])

@@ -34,3 +34,10 @@ def norm_of(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     """What some families apply to each expert's output, given the experts' numbers."""
     has_norm = getattr(experts, "has_post_expert_norm", False)
     return experts._apply_post_expert_norm if has_norm else None
+
+
+def has_usual_factors(wrapper: Any) -> bool:
+    """Whether `lora_A` of PEFT's wrapper is on the side of the inputs, as in a linear layer."""
+    swapped = getattr(wrapper, "_did_swap_in_out_features", None)
+    inputs_first = vars(wrapper.get_base_layer()).get("is_transposed", True)
+    return wrapper.num_experts == 1 or swapped is (not inputs_first)

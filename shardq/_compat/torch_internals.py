@@ -138,17 +138,6 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
     return list(module._forward_hooks.values())
 
 
-def has_hooks(module: nn.Module, besides: Any = None) -> bool:
-    """`besides` is a hook before the forward that does not count."""
-    before = module._forward_pre_hooks
-    return bool(
-        module._forward_hooks
-        or (before and any(hook is not besides for hook in before.values()))
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def transient_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The module's own buffers that no checkpoint holds."""
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
@@ -304,8 +293,3 @@ def compile_block(function: Callable[..., Any], optional: bool) -> Callable[...,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True, suppress_errors=optional
     )
     return lenient(torch.compile(function))
-
-
-def vary_length(tensor: Tensor) -> None:
-    """Spare the second compilation that torch would need to learn that this length varies."""
-    find("torch._dynamo:maybe_mark_dynamic")(tensor, 0)

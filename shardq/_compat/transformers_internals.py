@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+import inspect
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -83,6 +84,14 @@ def save_under_own_keys(model: Any) -> None:
 
 def attention_name(config: Any) -> str:
     return config._attn_implementation
+
+
+def use_torch_functions(layer: Any) -> None:
+    """Keep this one layer from kernel libraries, which transformers may also give CPU tensors."""
+    forward = inspect.unwrap(type(layer).forward)
+    names = {k: inspect.unwrap(v) for k, v in forward.__globals__.items() if inspect.isfunction(v)}
+    plain = FunctionType(forward.__code__, forward.__globals__ | names, None, forward.__defaults__)
+    layer.forward = MethodType(plain, layer)
 
 
 def set_block_class_names(model: Any, names: set[str]) -> None:

@@ -1,92 +1,120 @@
-"""Causal attention within samples that lie end to end, with no mask where the GPU allows."""
+"""Causal attention within samples that lie end to end, with no mask of tokens by tokens.
+
+[Note: sinks] A sink is one more logit in each row's softmax, with no value. So it only scales the
+row's output, by `sigmoid(lse - sink)`. Backward rebuilds the probabilities from the log-sum-exp, so
+it is exact when given the scaled output and a log-sum-exp that includes the sink.
+"""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention.varlen import varlen_attn
 
-# Later releases of torch want to be told that there are fewer key heads than query heads.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-# cuDNN's kernel for whole sequences is the fastest, but pauses to plan for each new shape.
-_PLANNED_LENGTHS = 256
+from shardq._compat import attention_internals
+from shardq.nn import chunked_attention as chunked
+from shardq.nn.precision import autocast_off, compute_dtype
+from shardq.nn.samples import PLANNED_LENGTHS, Samples
+
+# torch's fused kernels take no wider heads, or are several times slower on them than products.
+_WIDEST_FUSED = 256
+
+
+class Scores(NamedTuple):
+    scale: float
+    window: int | None = None  # How many tokens a token sees, itself included.
+    cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
+    chunk: int | None = None  # Samples are cut into pieces of so many tokens, by the caller.
 
 
 @functools.cache
-def _probe_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Asks about this card and its backward; a build with flash attention may not serve them."""
-    if device.type != "cuda" or head_size % 8:
+    if device.type != "cuda" or head_size % 8 or not attention_internals.HAS_FLASH:
         return False
     with torch.inference_mode(False):
         heads = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
         return can_use_flash_attention(SDPAParams(heads, heads, heads, None, 0.0, True, False))
 
 
-@torch.compiler.assume_constant_result
-def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    return _probe_flash(device, dtype, head_size)
-
-
-def packed_attention(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    boundaries: Tensor | None,
-    *,
-    scale: float | None = None,
-    window: int | None = None,
-    dropout: float = 0.0,
+    samples: Samples,
+    scores: Scores,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """All tensors are (batch, length, heads, head size); there may be fewer key heads.
-
-    Args:
-        boundaries: int32 offsets of the samples in the flattened batch, and its end. None means
-            that each sequence is one sample.
-        window: How many tokens a token sees, itself included.
-    """
-    (batch, length, heads, size), kind = query.shape, query.device.type
-    if torch.is_autocast_enabled(kind):
-        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
-    reach = window - 1 if window and window < length else -1
-    flash = not dropout and has_flash(query.device, query.dtype, size)
-    plain = boundaries is None and reach < 0
-    if flash and not (plain and length % _PLANNED_LENGTHS == 0):
-        if boundaries is None:
-            boundaries = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length
-        arguments: Any = [x.flatten(0, 1).contiguous() for x in (query, key, value)]
-        arguments += boundaries, boundaries, length, length
-        options: Any = {"scale": scale, "window_size": (reach, 0), **_GROUPED}
-        output: Any = varlen_attn(*arguments, **options)
-        return output.view(query.shape)
-
-    if not flash:  # The other kernels that save memory want as many key heads as query heads.
-        key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
-    return F.scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=None if plain else _mask(batch, length, boundaries, reach, query.device),
-        dropout_p=dropout,
-        is_causal=plain,
-        scale=scale,
-        enable_gqa=flash,
-    ).transpose(1, 2)
+    """All are (tokens, heads, size). There may be fewer key heads, and values of another size."""
+    dtype, size, value_size = compute_dtype(query), query.shape[2], value.shape[2]
+    heads = [tensor.to(dtype) for tensor in (query, key, value)]
+    if scores.window and scores.window >= samples.longest:
+        scores = scores._replace(window=None)
+    fused = not scores.cap and size <= _WIDEST_FUSED
+    flash = fused and value_size <= size and has_flash(query.device, dtype, size)
+    if flash and value_size < size:
+        heads[2] = F.pad(heads[2], (0, size - value_size))
+    length = samples.length if sinks is None and not scores.window else None
+    with autocast_off(query.device.type):
+        if fused and length and not (flash and length % PLANNED_LENGTHS):
+            output = _whole(heads, length, scores.scale, flash)
+        elif fused and sinks is None and not flash:
+            output = chunked.masked(heads, samples, scores)
+        else:
+            output = _Attend.apply(*heads, sinks, samples, scores, flash)
+    return output if output.shape[2] == value_size else output[..., :value_size]
 
 
-def _mask(
-    batch: int, length: int, boundaries: Tensor | None, reach: int, device: torch.device
-) -> Tensor:
-    place = torch.arange(batch * length, device=device).view(batch, 1, length, 1)
-    if boundaries is None:
-        earliest = place - place % length
-    else:
-        earliest = boundaries[torch.bucketize(place, boundaries, right=True) - 1]
-    if reach >= 0:
-        earliest = torch.maximum(earliest, place - reach)
-    return (place.mT <= place) & (place.mT >= earliest)
+def _whole(heads: list[Tensor], length: int, scale: float, flash: bool) -> Tensor:
+    if not flash:
+        heads = chunked.ungrouped(heads)
+    query, key, value = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in heads)
+    output = F.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scale, enable_gqa=flash
+    )
+    return output.transpose(1, 2).flatten(0, 1)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        samples: Samples,
+        scores: Scores,
+        flash: bool,
+    ) -> Tensor:
+        if flash:
+            ctx.settings = samples.cu_seqlens, samples.longest, scores.scale, scores.window
+            forward, ctx.back = (
+                attention_internals.flash_forward,
+                attention_internals.flash_backward,
+            )
+        else:
+            ctx.settings, forward, ctx.back = (samples, scores), chunked.forward, chunked.backward  # type: ignore[assignment]
+        output, lse = forward((query, key, value), *ctx.settings)
+        if sinks is not None:  # See [Note: sinks].
+            output *= (lse - sinks[:, None]).sigmoid_().T[..., None]
+            lse = torch.logaddexp(lse, sinks[:, None].to(lse.dtype))
+        ctx.save_for_backward(query, key, value, output, lse, sinks)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (*saved, sinks), grad_sinks = ctx.saved_tensors, None
+        with autocast_off(grad.device.type):
+            grads = ctx.back(grad.contiguous(), tuple(saved), *ctx.settings)
+            if ctx.needs_input_grad[3]:
+                output, lse = saved[3:]
+                along = (grad.float() * output).sum(2).T
+                grad_sinks = -((sinks[:, None] - lse).exp() * along).sum(1).to(sinks.dtype)
+        return *grads, grad_sinks, None, None, None

@@ -49,9 +49,9 @@ class Experts(NamedTuple):
     """`last(activate(first(token)))` for each of a token's experts, weighted and summed."""
 
     first: Stack
-    activate: Activation | Callable[[Tensor], Tensor]  # A name stands for that fused gate.
+    activate: Activation | Callable[[Tensor], Tensor]  # A fused gate, or any function.
     last: Stack
-    # What a routing weight multiplies. "middle" equals "output" where `last` is linear, and
+    # What a routing weight multiplies. "middle" equals "output" unless there is `normalize`, and
     # spares backward the widest activation.
     weighted: Literal["input", "middle", "output"]
     # Takes the rows of `last` and their experts, before they are weighted.
@@ -82,6 +82,11 @@ def mix(
     else:
         rows = multiply(tokens, first, routes, spreads=True)
     rows = _activated(rows, activate, shares if weighted == "middle" else None)
+    if weighted == "middle" and last.bias is not None:  # The bias is weighted too.
+        by_expert = tokens.new_zeros(len(tokens), count + 1)
+        by_expert = by_expert.scatter_add(1, choices.clamp(max=count), weights.to(tokens.dtype))
+        biases = by_expert[:, :count] @ last.bias
+        return multiply(rows, last._replace(bias=None), routes, collects=True) + biases
     if weighted != "output" and normalize is None:
         return multiply(rows, last, routes, collects=True)
     rows = multiply(rows, last, routes)
@@ -91,8 +96,8 @@ def mix(
 
 
 def _activated(rows: Tensor, activate: Any, shares: Tensor | None = None) -> Tensor:
-    if isinstance(activate, str):
-        return gated(rows, activate, shares)  # type: ignore[arg-type]
+    if not callable(activate):
+        return gated(rows, activate, shares)
     return activate(rows) if shares is None else activate(rows) * shares
 
 

@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from shardq._compat import torch_internals
 from shardq.kernels.step import kernels_for
+from shardq.kernels.step.reference import ClampedSwiglu
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh"] | ClampedSwiglu
 
 
 class _Gate(torch.autograd.Function):

@@ -1,7 +1,8 @@
-"""Attention heads with rotary positions, from the output of one joint projection."""
+"""Attention heads, normed and rotated, from the output of one joint projection."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,52 +11,49 @@ from torch.autograd.function import once_differentiable
 
 from shardq._compat import torch_internals
 from shardq.kernels.step import kernels_for
-from shardq.kernels.step.reference import HeadNorms
+from shardq.kernels.step.reference import Heads
 
 
-class _Heads(torch.autograd.Function):
+class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, joined: Tensor, angles: tuple[Tensor, Tensor], counts: Any, norms: Any
-    ) -> tuple[Tensor, ...]:
-        if norms is not None:
-            ctx.save_for_backward(joined)
-        ctx.angles, ctx.norms = angles, norms
-        return kernels_for(joined).heads_forward(joined, *angles, counts, norms)
+    def forward(ctx: Any, joined: Tensor, parts: Any, angles: Any) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(joined if any(heads.norm for heads, _ in parts) else None)
+        ctx.parts, ctx.angles, ctx.shape = parts, angles, joined.shape
+        forward = kernels_for(joined).heads_forward
+        return tuple(forward(joined, heads, weight, *angles) for heads, weight in parts)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        joined = None if ctx.norms is None else ctx.saved_tensors[0]
-        grad = kernels_for(grads[0]).heads_backward(grads, *ctx.angles, joined, ctx.norms)
-        return grad, None, None, None
+        (joined,), result, written = ctx.saved_tensors, grads[0].new_empty(ctx.shape), set()
+        backward = kernels_for(result).heads_backward
+        for grad, (heads, weight) in zip(grads, ctx.parts, strict=True):
+            backward(joined, heads, weight, *ctx.angles, grad, heads.start in written, result)
+            written.add(heads.start)
+        return result, None, None
 
 
-_apply = torch_internals.direct_apply(_Heads)
+_apply = torch_internals.direct_apply(_Split)
 
 
 def split_heads(
     joined: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    counts: tuple[int, int],
-    norms: HeadNorms | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Query, key and value as (batch, length, heads, head size). Only `joined` gets a gradient.
+    parts: Sequence[Heads],
+    weights: Sequence[Tensor | None] | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Each part of `joined` as (tokens, heads, size). Only `joined` gets a gradient.
 
     Args:
-        joined: (batch, length, features), with queries, keys and values side by side.
-        cos, sin: (batch or 1, length, head size). A head's two halves turn into each other.
-        counts: The numbers of query heads and of key heads.
+        parts: Together they cover every column. Two may cover the same ones.
+        weights: Of each part's norm.
+        cos, sin: (tokens, half of the rotary width).
     """
-    (batch, length, features), size = joined.shape, cos.shape[-1]
-    if (
-        features != (counts[0] + 2 * counts[1]) * size
-        or cos.shape != sin.shape
-        or cos.shape[:-1] not in ((1, length), (batch, length))
-    ):
+    distinct = {heads.start: heads.count * heads.size for heads in parts}
+    if sum(distinct.values()) != joined.shape[1] or (cos is not None and len(cos) != len(joined)):
         raise ValueError(
-            f"{counts} heads and angles of shape {tuple(cos.shape)} do not fit a projection of "
-            f"shape {tuple(joined.shape)}. Give one position id for each token."
+            f"{parts} and angles of shape {None if cos is None else tuple(cos.shape)} do not fit a "
+            f"projection of shape {tuple(joined.shape)}."
         )
-    return _apply(joined, (cos, sin), counts, norms)
+    return _apply(joined, list(zip(parts, weights or [None] * len(parts), strict=True)), (cos, sin))

@@ -19,10 +19,6 @@ from shardq.tensor.nf4 import NF4Tensor
 # More terms than this could overflow a 32-bit sum.
 _MOST_TERMS = 2**31 // 127**2
 
-# The largest magnitude on each line of some rotated weights, by direction and dtype. It starts
-# empty, is filled on first use, and must be emptied when the weights change.
-WeightPeaks = dict[tuple[bool, torch.dtype], Tensor]
-
 
 def fits(weights: Sequence[NF4Tensor]) -> bool:
     sizes = [weights[0]._format.columns, *(weight._rows.shape[0] for weight in weights)]
@@ -36,30 +32,28 @@ def _lines_of(weights: Sequence[NF4Tensor], peaks: Tensor, transposed: bool) -> 
     return [peaks] * len(rows) if transposed else peaks.split_with_sizes(rows)
 
 
-def _measure(weights: Sequence[NF4Tensor], like: Tensor, known: WeightPeaks) -> None:
-    known.clear()
-    sizes = (sum(weight._rows.shape[0] for weight in weights), weights[0]._format.columns)
-    for transposed, size in zip((False, True), sizes, strict=True):
-        peaks = like.new_full((size,), SMALLEST_PEAK, dtype=torch.float32)
+def measure(weights: Sequence[NF4Tensor], dtype: torch.dtype) -> Tensor:
+    """The *peaks*: the largest magnitude in each rotated row, and then in each rotated column."""
+    like = weights[0]._rows.new_empty(0, dtype=dtype)
+    sizes = [sum(weight._rows.shape[0] for weight in weights), weights[0]._format.columns]
+    both = like.new_full((sum(sizes),), SMALLEST_PEAK, dtype=torch.float32)
+    for transposed, peaks in zip((False, True), both.split(sizes), strict=True):
         for weight, own in zip(weights, _lines_of(weights, peaks, transposed), strict=True):
-            measure = kernels_for(like).measure_weight
-            measure(weight._rows, weight._format, like.dtype, transposed, own)
-        known[transposed, like.dtype] = peaks
+            kernels_for(like).measure_weight(weight._rows, weight._format, dtype, transposed, own)
+    return both
 
 
 def product(
     input: Tensor,
     weights: Sequence[NF4Tensor],
-    known_peaks: WeightPeaks,
+    both_peaks: Tensor,
     transposed: bool,
     thin: tuple[Tensor, Tensor] | None,
     out: Tensor,
 ) -> None:
     """Write `input @ cat(weights).T`, or `input @ cat(weights)`, plus `thin[0] @ thin[1].T`."""
-    kernels, key = kernels_for(input), (transposed, input.dtype)
-    if key not in known_peaks or known_peaks[key].device != input.device:
-        _measure(weights, input, known_peaks)
-    peaks = known_peaks[key]
+    kernels, columns = kernels_for(input), weights[0]._format.columns
+    peaks = both_peaks[-columns:] if transposed else both_peaks[:-columns]
     left, left_peaks = kernels.round_to_int8(input)
     right = left.new_empty(out.shape[1], input.shape[1])
     parts = right.split_with_sizes([w._rows.shape[0] for w in weights], int(transposed))

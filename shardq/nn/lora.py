@@ -1,9 +1,11 @@
 """Frozen NF4 layers with LoRA adapters, several of which share one input and one product.
 
 [Note: merged adapters] A product needs its weight decoded anyway, so the decoding kernel adds
-`scale * up @ down` to it, in float32, before the one rounding to 16 bits. The adapter then costs
-forward nothing, and backward only the thin products for its own gradients. In INT8 the rounding
-would swamp the adapter, so there its term is added in 16 bits as the product is stored.
+`scale * up @ down` to it. The adapter then costs forward nothing, and backward only the thin
+products for its own gradients. The sum is rounded to 16 bits with a fixed dither, so an update far
+below a weight's last bit still counts in full on average. In INT8 the rounding would swamp the
+adapter, so there its term is added as the product is stored. With dropout it has an input of its
+own, and the frozen product accumulates onto its term.
 
 [Note: saving before computing] `checkpoint` stops recomputing once the last tensor is saved, but a
 Function saves only when its forward returns. So forward returns an empty tensor, which is filled
@@ -22,6 +24,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -55,6 +58,7 @@ class Projection(NamedTuple):
     down: Tensor | None = None
     up: Tensor | None = None
     scale: float = 1.0
+    dropout: float = 0.0  # Of the adapter's input.
 
     @property
     def outputs(self) -> int:
@@ -62,11 +66,11 @@ class Projection(NamedTuple):
 
 
 def project(
-    input: Tensor, projections: Sequence[Projection], peaks: int8.WeightPeaks | None = None
+    input: Tensor, projections: Sequence[Projection], peaks: Tensor | None = None
 ) -> Tensor:
     """The projections' outputs side by side, in the input's dtype or autocast's.
 
-    With `peaks`, the frozen products run in INT8 where the shapes allow.
+    With the weights' `peaks`, from `int8.measure`, the frozen products run in INT8.
     """
     kind = input.device.type
     if torch.is_autocast_enabled(kind):
@@ -75,13 +79,32 @@ def project(
     if any(p.weight._format.columns != input.shape[-1] for p in projections):
         shapes = [tuple(p.weight.shape) for p in projections]
         raise ValueError(f"An input of shape {tuple(input.shape)} does not fit weights {shapes}.")
-    weights = [p.weight for p in projections]
-    call = _Call(projections, peaks if peaks is not None and int8.fits(weights) else None)
-    factors = [factor for p in call.adapted for factor in (p.down, p.up)]
     bias = None
     if any(p.bias is not None for p in projections):
         parts = [input.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
         bias = torch.cat(parts).to(input.dtype)
+    if any(p.dropout for p in projections):
+        frozen = _Call([Projection(p.weight) for p in projections], peaks)
+        output = _run(frozen, _matrix(input), _dropped_updates(_matrix(input), projections, bias))
+        return output.view(*input.shape[:-1], -1)
+    return _run(_Call(projections, peaks), input, bias)
+
+
+def _dropped_updates(input: Tensor, projections: Sequence[Projection], bias: Any) -> Tensor:
+    """The adapters' terms plus the bias. Each adapter draws a mask of its own."""
+    narrow, ups = [], []
+    for p in projections:
+        if p.down is None or p.up is None:
+            ups.append(input.new_empty(p.outputs, 0))
+        else:
+            narrow.append(F.linear(F.dropout(input, p.dropout), p.down.to(input.dtype)))
+            ups.append((p.up * p.scale).to(input.dtype))
+    return F.linear(torch.cat(narrow, 1), torch.block_diag(*ups), bias)
+
+
+def _run(call: _Call, input: Tensor, bias: Tensor | None) -> Tensor:
+    """A `bias` with a row for each token becomes the output."""
+    factors = [factor for p in call.adapted for factor in (p.down, p.up)]
     narrowed: tuple[Tensor, ...] = ()
     decoded = None
     if call.peaks is not None and factors:  # Forward needs these, so backward gets them too.
@@ -100,6 +123,10 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
+def _is_full(bias: Tensor | None) -> bool:
+    return bias is not None and bias.dim() == 2
+
+
 class _Call:
     """The arithmetic of one call.
 
@@ -107,7 +134,7 @@ class _Call:
     them; and FSDP2 refills the same objects before backward.
     """
 
-    def __init__(self, projections: Sequence[Projection], peaks: int8.WeightPeaks | None) -> None:
+    def __init__(self, projections: Sequence[Projection], peaks: Tensor | None) -> None:
         self.projections, self.peaks = projections, peaks
         self.adapted: list[Any] = []
         self.places: list[tuple[slice, slice]] = []  # Of each adapter: its outputs and its ranks.
@@ -152,6 +179,7 @@ class _Call:
     def forward(self, input: Tensor, bias: Any, narrowed: Any, decoded: Any, out: Tensor) -> None:
         if self.peaks is not None:
             thin = (narrowed[2], narrowed[1]) if narrowed else None
+            bias = bias.clone() if _is_full(bias) else bias
             int8.product(input, [p.weight for p in self.projections], self.peaks, False, thin, out)
             if bias is not None:
                 out += bias
@@ -159,6 +187,8 @@ class _Call:
         weight = self.merged_weight(input) if decoded is None else decoded
         if bias is None:
             torch.mm(input, weight.T, out=out)
+        elif _is_full(bias):
+            out.addmm_(input, weight.T)
         else:
             torch.addmm(bias, input, weight.T, out=out)
 
@@ -191,7 +221,10 @@ class _Project(torch.autograd.Function):
         call, narrowed, decoded = prepared
         # The factors are saved only so that autograd notices if they change before backward.
         ctx.save_for_backward(decoded, *((input, *factors, *narrowed) if factors else ()))
-        ctx.call, ctx.shape = call, input.shape
+        ctx.call, ctx.shape, ctx.in_place = call, input.shape, _is_full(bias)
+        if ctx.in_place:
+            ctx.mark_dirty(bias)
+            return bias
         return input.new_empty(*input.shape[:-1], call.outputs)
 
     @staticmethod
@@ -203,7 +236,8 @@ class _Project(torch.autograd.Function):
             narrowed = saved[1 + 2 * len(ctx.call.adapted) :]
             grad_input, *factor_grads = ctx.call.backward(grad, input, narrowed, decoded, needs[1])
         grad_input = grad_input.view(ctx.shape) if needs[1] else None
-        return None, grad_input, grad.sum(0) if needs[2] else None, *factor_grads
+        grad_bias = (grad if ctx.in_place else grad.sum(0)) if needs[2] else None
+        return None, grad_input, grad_bias, *factor_grads
 
 
 _apply = torch_internals.direct_apply(_Project)

@@ -54,6 +54,32 @@ def gauge_for(device: torch.device) -> GpuGauge | None:
     return GpuGauge(device) if device.type == "cuda" else None
 
 
+class Headroom:
+    """What is free beyond the peak of the passes so far, for things that only save time."""
+
+    def __init__(self) -> None:
+        self._most_tokens = self._peak = self._pooled = 0
+        self._gauge: GpuGauge | None = None
+        self._free: float | None = None  # Asked once a pass, and only if someone wants to know.
+
+    def begin(self, hidden: Tensor, pooled_bytes: int) -> None:
+        is_known = hidden.shape[:-1].numel() <= self._most_tokens
+        self._gauge = gauge_for(hidden.device) if is_known else None
+        self._pooled, self._free = pooled_bytes, None
+
+    def fits(self, size: int) -> bool:
+        if self._gauge is None:
+            return False
+        if self._free is None:
+            self._free = self._gauge.usable() - self._pooled - max(self._peak, self._gauge.peak())
+        return size <= self._free
+
+    def end_pass(self, tokens: int, device: torch.device) -> None:
+        """Note the peak now, since the caller may reset torch's counter between steps."""
+        if tokens > self._most_tokens and (gauge := gauge_for(device)) is not None:
+            self._most_tokens, self._peak = tokens, max(self._peak, gauge.peak())
+
+
 @dataclass
 class _Pass:
     kind: Hashable
@@ -86,14 +112,14 @@ class Budget:
         self._gauge: Any = None
         self._open = self._is_later = self._has_spent = False
 
-    def begin(self, hidden: Tensor, kind: Hashable, pooled_bytes: int) -> int:
+    def begin(self, hidden: Tensor, length: int, kind: Hashable, pooled_bytes: int) -> int:
         """The number of blocks that keep their activations in this forward. A collective."""
         self._gauge = gauge = gauge_for(hidden.device)
         if gauge is None:
             return 0
         # An earlier forward of this pass has had the memory, or never got a backward.
         self._is_later, self._open = self._open, True
-        tokens, length = hidden.shape[:-1].numel(), hidden.shape[-2]
+        tokens = hidden.shape[:-1].numel()
         alike = [] if self._is_later else self._measured[kind]
         known = [m for m in alike if m.tokens >= tokens and m.length >= length]
         kept = held = 0
@@ -118,11 +144,11 @@ class Budget:
     def is_measuring(self) -> bool:
         return self._measuring is not None
 
-    def watch_recomputing(self) -> tuple[Any, Any]:
-        """A `context_fn` for `checkpoint`."""
+    def weighing(self) -> Any:
+        """A context for a block's recomputation."""
         # Only the first forward is weighed, so a pass whose backward never came is not recorded.
         measuring = None if self._is_later else self._measuring
-        return nullcontext(), _Weighing(self._gauge, measuring) if measuring else nullcontext()
+        return _Weighing(self._gauge, measuring) if measuring else nullcontext()
 
     def end_pass(self) -> None:
         ended, self._measuring, self._open = self._measuring, None, False

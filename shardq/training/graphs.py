@@ -1,48 +1,39 @@
 """Replaying a block from CUDA graphs, where launching its kernels takes longer than running them.
 
-A graph reads fixed addresses, but FSDP2 gathers each block's weights to new ones. So one pair of
-graphs, forward and backward, is recorded on stand-in tensors and serves every block of that kind:
-a call copies its tensors in, replays, and copies the results out. Nothing stays in the stand-ins
-between replays, so any order of forwards and backwards is safe, and all graphs share one pool.
+A graph reads fixed addresses. Weights that stay where they are get read in place, by a pair of
+graphs for each block. FSDP2 gathers weights to new addresses, so there one pair serves all blocks
+of a kind, and a call copies the weights in. Inputs and results are copied in and out. Nothing stays
+in the graphs' pool between replays, so any order of forwards and backwards is safe.
 """
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from shardq._compat import torch_internals
+from shardq.nn.block.context import Context, Output
+from shardq.nn.block.forward import run
+from shardq.nn.block.spec import Adapter, Block, Weights
 from shardq.nn.lora import saving_decoded
+from shardq.nn.precision import compute_dtype
 from shardq.tensor.nf4 import NF4Tensor
-from shardq.training import budget
+from shardq.training import budget, capture
 
-# Tokens times a block's weights, up to which the host is the limit on an H100. Keeping activations
-# leaves the host less to do, and makes a replay copy more.
-_MOST_WORK = {"recomputed": 2e12, "kept": 0.7e12}
-# A shape is recorded once it has had this many passes, which also shows the peak of memory.
-_EARLIER_PASSES = 2
-_MOST_RECORDINGS = 12
+# Of inputs and kinds of block. It bounds the time and the host memory that recording can take.
+_MOST_KINDS = 64
 
 
-class Recipe(NamedTuple):
-    """All that a call to a block depends on, besides its input."""
-
-    kind: Hashable  # Equal for blocks that launch the same kernels on tensors of the same shapes.
-    slots: list[tuple[dict[Any, Any], Any]]  # The dictionary and key of each tensor that it reads.
-    keywords: dict[str, Any]
-    weights: int  # That multiply a token.
-    features: int  # The outputs of those products.
-    notes: list[dict[str, Tensor]]  # Dictionaries in which its forward leaves tensors.
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor._rows if type(tensor) is NF4Tensor else tensor
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -50,222 +41,226 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor._rows.view(torch.int64) if type(tensor) is NF4Tensor else tensor
 
 
-def _stand_in_for(tensor: Tensor) -> Tensor:
+def _stand_in(tensor: Tensor, in_place: bool) -> Tensor:
+    """A leaf like `tensor`, with the same memory or with its own."""
+    plain = _plain(tensor).detach()
+    plain = plain if in_place else torch.empty_like(plain, memory_format=torch.contiguous_format)
     if type(tensor) is NF4Tensor:
-        return NF4Tensor(tensor._rows.clone(), tensor._format, tensor.dtype, tensor._form)
-    twin = tensor.detach().clone()
-    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+        return NF4Tensor(plain, tensor._format, tensor.dtype, tensor._form)
+    return plain.requires_grad_(tensor.requires_grad)
 
 
-@functools.cache
-def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _describe(tensor: Tensor) -> Hashable:
+    if type(tensor) is NF4Tensor:
+        return tensor._rows.shape, tensor._format, tensor._form
+    return tensor.shape, tensor.dtype, tensor.requires_grad
 
 
-class CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-
-    def rehearse(self, function: Callable[[], Any]) -> None:
-        """Libraries allocate their workspaces at a stream's first use, which no graph may hold."""
-        stream, current = _recording_stream(self._device), torch.cuda.current_stream(self._device)
-        stream.wait_stream(current)
-        with torch.cuda.stream(stream):
-            function()
-        current.wait_stream(stream)
-
-    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """A function that replays the kernels, and the tensors that they write."""
-        graph, stream = torch.cuda.CUDAGraph(), _recording_stream(self._device)
-        # Other threads, such as NCCL's watchdog, go on calling CUDA.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            results = function()
-        return graph.replay, results
+def _drops(part: Any) -> bool:
+    if isinstance(part, Adapter):
+        return part.dropout > 0
+    return isinstance(part, tuple) and any(map(_drops, part))
 
 
 @contextmanager
-def _uncached_casts() -> Iterator[None]:
+def _capturable() -> Iterator[None]:
     """Autocast would reuse the rehearsal's cast of a trained weight, and the graph have none."""
     was_cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        yield
+        # A caller's hooks, as for offloading, are for the replay's tensors.
+        unhooked = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.autograd.set_multithreading_enabled(False), unhooked:
+            yield
     finally:
         torch.set_autocast_cache_enabled(was_cached)
 
 
-class _Recording:
-    """A block's forward and backward on stand-ins for its tensors, which come in one list."""
+class _Call:
+    """A call of a block, with its tensors in one list: the inputs first, then the weights."""
 
-    def __init__(
-        self,
-        run: Callable[[Tensor], Tensor],
-        hidden: Tensor,
-        stand_ins: list[Tensor],
-        notes: list[dict[str, Tensor]],
-        recorder: Any,
-    ) -> None:
-        self.hidden, self.grad = hidden.detach().clone().requires_grad_(), torch.zeros_like(hidden)
-        self.targets = [_bytes_of(tensor.detach()) for tensor in stand_ins]
+    def __init__(self, spec: Block, weights: Weights, hidden: Tensor, context: Context) -> None:
+        self.spec, self.names, self.context = spec, tuple(weights), context
+        self.fields = [name for name, x in context._asdict().items() if isinstance(x, Tensor)]
+        samples = context.samples
+        self.inputs = [hidden, *samples[:2], *(getattr(context, name) for name in self.fields)]
+        self.tensors = [*self.inputs, *weights.values()]
+        settings = samples[2:], context.reports_logits, compute_dtype(hidden), *self.fields
+        self.kind = spec, self.names, settings, *map(_describe, self.tensors)
+
+    def on(self, *tensors: Tensor) -> Output:
+        """The same call on other tensors."""
+        (hidden, cu_seqlens, firsts, *others), count = tensors, len(self.fields)
+        samples = self.context.samples._replace(cu_seqlens=cu_seqlens, firsts=firsts)
+        fields: Any = dict(zip(self.fields, others, strict=False))
+        context = self.context._replace(samples=samples, **fields)
+        return run(self.spec, dict(zip(self.names, others[count:], strict=True)), hidden, context)
+
+
+class _Recording:
+    """A block's forward and backward. A replay copies in the first `moved` of a call's tensors."""
+
+    def __init__(self, call: _Call, moved: int, keeps: bool, recorder: Any, rehearse: bool) -> None:
+        self.recorder, self.draws = recorder, not keeps and _drops(call.spec)
+        self.input_count = len(call.inputs)
+        self.trained_at = [i for i, tensor in enumerate(call.tensors) if tensor.requires_grad]
+        saved: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if type(tensor) is Tensor and tensor.device == call.inputs[0].device and tensor.numel():
+                saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+            return tensor.detach()
+
+        def forward(moved: int) -> tuple[list[Tensor], Output]:
+            own = [_stand_in(tensor, index >= moved) for index, tensor in enumerate(call.tensors)]
+            if keeps:
+                with saved_tensors_hooks(note, lambda tensor: tensor):
+                    return own, call.on(*own)
+            # A block that is recorded has memory to spare for its decoded weights.
+            function = saving_decoded()(lambda: call.on(*own))
+            return own, checkpoint(function, use_reentrant=False, preserve_rng_state=False)
+
+        def backward(own: list[Tensor], output: Output) -> tuple[list[Tensor], list[Tensor]]:
+            results = [x for x in output if x is not None and x.requires_grad]
+            upstream = [torch.empty_like(x) for x in results]
+            trained = [own[index] for index in self.trained_at]
+            grads = torch.autograd.grad(results, trained, upstream, materialize_grads=True)
+            inputs = sum(index < self.input_count for index in self.trained_at)
+            flat = [torch_internals.flatten(grads[inputs:])] if grads[inputs:] else []
+            return upstream, [*grads[:inputs], *flat]
+
+        with _capturable():
+            if rehearse:
+                recorder.rehearse(lambda: backward(*forward(0)))
+                saved.clear()
+            self.forward, (own, output) = recorder.record(lambda: forward(moved))
+            self.backward, (upstream, grads) = recorder.record(lambda: backward(own, output))
+
+        def borrowed(tensors: Any) -> list[Any]:
+            return [None if x is None else recorder.borrow(x.detach()) for x in tensors]
+
+        for tensor in own:
+            saved.pop(_plain(tensor).untyped_storage().data_ptr(), None)
+        as_bytes = own[0].new_empty(0, dtype=torch.uint8)
+        # What backward needs from forward.
+        self.activations = borrowed(
+            as_bytes.clone().set_(x.untyped_storage()) for x in saved.values()
+        )
+        self.targets = borrowed(map(_bytes_of, own[:moved]))
+        self.outputs, self.upstream, self.grads = map(borrowed, (output, upstream, grads))
+        self.differentiable = [x is not None and x.requires_grad for x in output]
         # `_foreach_copy_` is one kernel only for tensors of one dtype.
         dtypes = [target.dtype for target in self.targets]
         self.groups = [[i for i, d in enumerate(dtypes) if d == one] for one in set(dtypes)]
-        self.trained_at = [index for index, tensor in enumerate(stand_ins) if tensor.requires_grad]
-        self.trained = [stand_ins[index] for index in self.trained_at]
-        saved: dict[int, Any] = {}
 
-        def note(tensor: Tensor) -> Tensor:
-            if type(tensor) is Tensor and tensor.device == hidden.device and tensor.numel():
-                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor.detach()
-
-        def forward() -> Tensor:
-            saved.clear()
-            with saved_tensors_hooks(note, lambda tensor: tensor):
-                return run(self.hidden)
-
-        def backward(output: Tensor) -> tuple[Tensor, Tensor | None]:
-            grad, *others = torch.autograd.grad(output, [self.hidden, *self.trained], self.grad)
-            return grad, torch_internals.flatten(others) if others else None
-
-        with torch.autograd.set_multithreading_enabled(False), _uncached_casts():
-            recorder.rehearse(lambda: backward(forward()))
-            saved.clear()
-            self.forward, output = recorder.record(forward)
-            self.notes = list(map(dict, notes))
-            self.backward, self.grads = recorder.record(lambda: backward(output))
-        self.output = output.detach()
-        for tensor in (self.hidden, *self.targets):
-            saved.pop(tensor.untyped_storage().data_ptr(), None)
-        # What backward needs from forward, as plain bytes.
-        self.activations = [hidden.new_empty(0, dtype=torch.uint8).set_(s) for s in saved.values()]
-
-    def load(self, hidden: Tensor, tensors: Sequence[Tensor]) -> None:
-        self.hidden.copy_(hidden)
-        sources = list(map(_bytes_of, tensors))
+    def load(self, tensors: Sequence[Tensor]) -> None:
         for group in self.groups:
-            torch_internals.copy_each([self.targets[i] for i in group], [sources[i] for i in group])
+            sources = [_bytes_of(tensors[index]) for index in group]
+            torch_internals.copy_each([self.targets[index] for index in group], sources)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Any, tensors: Any, hidden: Tensor, *trained: Tensor) -> Tensor:
-        recording.load(hidden, tensors)
+    def forward(ctx: Any, recording: Any, tensors: list[Tensor], *trained: Tensor) -> Any:
+        recording.load(tensors)
+        ctx.random = _generator(tensors[0].device).get_state() if recording.draws else None
         recording.forward()
-        # Not saved, since FSDP2 refills these very tensors before backward.
-        ctx.recording, ctx.tensors = recording, tensors
-        ctx.save_for_backward(hidden, *(part.clone() for part in recording.activations))
-        return recording.output.clone()
+        # Weights are not saved, since FSDP2 refills these very tensors before backward.
+        ctx.recording, ctx.weights = recording, tensors[recording.input_count :]
+        kept = (part.clone() for part in recording.activations)
+        ctx.save_for_backward(*tensors[: recording.input_count], *kept)
+        ctx.trained = [tensors[i] for i in recording.trained_at if i >= recording.input_count]
+        outputs = [None if x is None else x.clone() for x in recording.outputs]
+        fixed = zip(outputs, recording.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(x for x, has_grad in fixed if x is not None and not has_grad))
+        return tuple(outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        recording, (hidden, *activations) = ctx.recording, ctx.saved_tensors
-        recording.load(hidden, ctx.tensors)
-        for target, source in zip(recording.activations, activations, strict=True):
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        recording, saved = ctx.recording, ctx.saved_tensors
+        recording.load([*saved[: recording.input_count], *ctx.weights])
+        given = (
+            x for x, has_grad in zip(upstream, recording.differentiable, strict=True) if has_grad
+        )
+        targets = *recording.activations, *recording.upstream
+        for target, source in zip(targets, (*saved[recording.input_count :], *given), strict=True):
             target.copy_(source)
-        recording.grad.copy_(grad)
-        recording.backward()
-        grad, flat = recording.grads
-        others = () if flat is None else torch_internals.unflatten(flat.clone(), recording.trained)
-        return None, None, grad.clone(), *others
+        if ctx.random is None:
+            recording.backward()
+        else:  # The recomputation draws the masks that forward drew.
+            generator = _generator(saved[0].device)
+            state = generator.get_state()
+            generator.set_state(ctx.random)
+            recording.backward()
+            generator.set_state(state)
+        grads = [grad.clone() for grad in recording.grads]
+        if ctx.trained:
+            grads += torch_internals.unflatten(grads.pop(), ctx.trained)
+        return None, None, *grads
 
 
 class Graphs:
-    def __init__(self, describe: Callable[[Any, dict[str, Any]], Recipe | None]) -> None:
-        self._describe = describe
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._stand_ins: dict[Hashable, list[Tensor]] = {}  # For the slots of each kind of block.
-        self._passes: Counter[torch.Size] = Counter()
+    def __init__(self, blocks: int) -> None:
+        self._blocks = blocks
+        # By kind of call, and then by the addresses of the weights that are read in place.
+        self._recordings: dict[Hashable, dict[Hashable, _Recording]] = {}
         self._recorder: Any = None
-        self._peak = 0
-        self._is_full = False  # Found once a pass.
-        self._failed = False
-        self.pooled_bytes = 0  # Reserved for the graphs alone, though not allocated.
+        self._failed = self._has_grown = self._weights_move = False
+        self._pooled_bytes = 0
 
     def __reduce__(self) -> Any:
-        return Graphs, (self._describe,)  # A copy records its own.
+        return Graphs, (self._blocks,)  # A copy records its own.
 
-    def count_pass(self, hidden: Tensor) -> None:
-        self._passes[hidden.shape] += 1
-        self._is_full = False
-
-    def end_pass(self, shape: torch.Size, device: torch.device) -> None:
-        """Note the peak now, since the caller may reset torch's counter between steps."""
-        gauge = budget.gauge_for(device)
-        if gauge is not None and self._passes[shape] <= _EARLIER_PASSES:
-            self._peak = max(self._peak, gauge.peak())
+    def pooled_bytes(self, device: torch.device) -> int:
+        """Reserved for the graphs alone, though not allocated."""
+        if self._has_grown:
+            self._pooled_bytes = budget.gauge_for(device).pooled()  # type: ignore[union-attr]
+            self._has_grown = False
+        return self._pooled_bytes
 
     def run(
-        self, forward: Any, block: nn.Module, hidden: Tensor, kwargs: dict[str, Any], mode: str
-    ) -> Tensor | None:
-        """`forward(block, hidden, **kwargs)`, or None if the caller should run it."""
-        if (
-            self._failed
-            or self._passes[hidden.shape] <= _EARLIER_PASSES
-            or (recipe := self._describe(block, kwargs)) is None
-            or hidden.shape[:-1].numel() * recipe.weights > _MOST_WORK[mode]
-        ):
-            return None
-        own = [holder[name] for holder, name in recipe.slots]
-        given = torch_internals.instances(Tensor, recipe.keywords)
-        kind = hidden.device.type
-        key = (
-            recipe.kind,
-            mode,
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-            *((tensor.shape, tensor.dtype) for tensor in (hidden, *given)),
-        )
-        recording = self._recordings.get(key)
-        if recording is None and self._has_room(recipe, own, hidden):
-            with self._noting_cost(hidden.device):
-                recording = self._record(forward, block, hidden, recipe, mode)
-                self._recordings[key] = recording
-        if recording is None:
-            return None
-        trained = [own[index] for index in recording.trained_at]
-        output = _Replay.apply(recording, own + given, hidden, *trained)
-        for notes, recorded in zip(recipe.notes, recording.notes, strict=True):
-            notes.update({name: tensor.clone() for name, tensor in recorded.items()})
-        return output
+        self,
+        arguments: tuple[Block, Weights, Tensor, Context],
+        keeps: bool,
+        weights_move: bool,
+        has_room: Callable[[int], bool],
+    ) -> Output | None:
+        """`run(*arguments)`, or None if the caller should run it.
 
-    def _has_room(self, recipe: Recipe, own: list[Tensor], hidden: Tensor) -> bool:
-        gauge = budget.gauge_for(hidden.device)
-        if gauge is None or self._is_full or len(self._recordings) >= _MOST_RECORDINGS:
-            return False
-        # The rehearsal and the pool each hold a block's activations and its decoded weights.
-        values = 3 * recipe.features * hidden.shape[:-1].numel() + recipe.weights
-        need = hidden.element_size() * values
-        if recipe.kind not in self._stand_ins:
-            need += sum(_bytes_of(tensor).nbytes for tensor in own)
-        self._is_full = gauge.usable() - self.pooled_bytes - max(self._peak, gauge.peak()) < need
-        return not self._is_full
+        `has_room` says whether a block's working memory and so many more bytes are free.
+        """
+        if self._failed:
+            return None
+        call = _Call(*arguments)
+        moved = len(call.tensors if weights_move or self._weights_move else call.inputs)
+        places = tuple(_plain(tensor).data_ptr() for tensor in call.tensors[moved:])
+        alike = self._recordings.get((call.kind, keeps))
+        if alike is None or places not in alike:
+            if not (
+                any(tensor.requires_grad for tensor in call.tensors)
+                and (alike or len(self._recordings) < _MOST_KINDS)
+                and (alike or has_room(sum(_plain(x).nbytes for x in call.tensors[:moved])))
+                and (recording := self._record(call, moved, keeps, rehearse=not alike))
+            ):
+                return None
+            alike = self._recordings.setdefault((call.kind, keeps), {})
+            alike[places] = recording
+            self._weights_move |= len(alike) > 2 * self._blocks  # Whatever moves them.
+        trained = (call.tensors[index] for index in alike[places].trained_at)
+        return Output(*_Replay.apply(alike[places], call.tensors, *trained))
 
-    @contextmanager
-    def _noting_cost(self, device: torch.device) -> Iterator[None]:
+    def _record(self, call: _Call, moved: int, keeps: bool, rehearse: bool) -> _Recording | None:
+        self._has_grown = True
         try:
-            yield
+            self._recorder = self._recorder or capture.CudaRecorder(call.inputs[0].device)
+            return _Recording(call, moved, keeps, self._recorder, rehearse)
         except RuntimeError as error:
-            self._failed = True
+            self._failed, self._recorder, self._recordings = True, None, {}
             warnings.warn(f"shardq runs blocks without CUDA graphs: {error}", stacklevel=1)
-        self.pooled_bytes = budget.gauge_for(device).pooled()  # type: ignore[union-attr]
-
-    def _record(
-        self, forward: Any, block: nn.Module, hidden: Tensor, recipe: Recipe, mode: str
-    ) -> _Recording:
-        self._recorder = self._recorder or CudaRecorder(hidden.device)
-        if recipe.kind not in self._stand_ins:
-            self._stand_ins[recipe.kind] = [_stand_in_for(h[name]) for h, name in recipe.slots]
-        stand_ins = self._stand_ins[recipe.kind]
-        keywords = torch_internals.map_instances(Tensor, _stand_in_for, recipe.keywords)
-        run = functools.partial(forward, block, **keywords)
-        if mode == "recomputed":
-            # Only here, since a block that is recorded has memory to spare.
-            run = saving_decoded()(run)
-            run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-        with ExitStack() as undo:
-            for (holder, name), stand_in in zip(recipe.slots, stand_ins, strict=True):
-                undo.callback(holder.__setitem__, name, holder[name])
-                holder[name] = stand_in
-            given = torch_internals.instances(Tensor, keywords)
-            return _Recording(run, hidden, stand_ins + given, recipe.notes, self._recorder)
+            return None

@@ -125,6 +125,7 @@ def test_a_rank_reads_only_its_rows_of_each_expert(world, shared_path, monkeypat
 
 
 @pytest.mark.parametrize("kind", ["bitsandbytes", slow("packed"), slow("mxfp4"), slow("fp8")])
+@pytest.mark.filterwarnings("error:Quantizing")
 def test_quantized_checkpoints_keep_their_values(kind, world, shared_path):
     if world.size > 2:
         pytest.skip("these models are two blocks wide")
@@ -161,6 +162,14 @@ def test_what_needs_rows_is_refused_on_every_rank(world, shared_path):
         )
     with pytest.raises(NotImplementedError, match="inside a block of 256"):
         shardq.from_pretrained(path, fsdp_options=frozen_along(1), block_size=256)
+
+
+def test_a_new_adapter_starts_alike_in_any_placement(world, shared_path):
+    path = written(tiny.save, shared_path / "base", **SIZES)
+    options = {"peft_config": tiny.lora(init_lora_weights=False, use_dora=True), "block_size": 16}
     everything = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}
-    with pytest.raises(NotImplementedError, match=r"new adapter.*lora_A"):
-        shardq.from_pretrained(path, fsdp_options=everything, **options)
+    model = shardq.from_pretrained(path, fsdp_options=everything, **options)
+    expected = shardq.from_pretrained(path, **options)
+    tiny.assert_same(model, expected)
+    assert_same_exports(model, expected, shared_path, "adapter", "merged")
+    torch.testing.assert_close(*(tiny.gradients(each, world.device) for each in (model, expected)))

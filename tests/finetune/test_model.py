@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from transformers import AttentionInterface, AutoConfig
 
 from shardq import _world, from_pretrained
@@ -17,10 +16,10 @@ from shardq.finetune.run.step import Stepper, learning_rate
 from shardq.finetune.settings.options import fit_hardware, parse
 from shardq.finetune.setup.model import Model
 from shardq.finetune.setup.parallelism import build_options
-from shardq.hf.optimize import attention
 from shardq.hf.optimize import loss as model_loss
 from shardq.nn import loss
-from shardq.nn.attention import packed_attention
+from shardq.nn.attention import Scores, attend
+from shardq.nn.samples import samples_of
 from shardq.parallel import shards
 from shardq.training import blocks
 from tests.finetune import tiny
@@ -181,7 +180,7 @@ def test_one_compilation_serves_every_block_and_batch(tmp_path, device, monkeypa
     )
     monkeypatch.setattr(blocks, "_compiled", functools.cache(blocks._compiled.__wrapped__))
     torch.compiler.reset()
-    folder = tiny.make_model(tmp_path, num_hidden_layers=3)
+    folder = tiny.make_model(tmp_path, "cohere", num_hidden_layers=3)
     eager, compiled = (
         load(folder, device)[0],
         load(folder, device, "--compile", "--activations", "offload")[0],
@@ -199,12 +198,10 @@ def test_maskless_attention_matches_masked(tmp_path, device, kind, flags):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs flash attention")
     folder = tiny.make_model(tmp_path, kind, **KINDS[kind])
-    masked, _ = load(folder, device, "--dtype", "bf16", "--attention", "sdpa")
-    maskless, _ = load(folder, device, "--dtype", "bf16", *flags)
-    assert maskless.attention == attention.PACKED
-    whole_rows = (
-        [] if flags else [make_sequences([20], [32])]
-    )  # They would be a second compilation.
+    masked, maskless = (load(folder, device, "--dtype", "bf16", *flags)[0] for _ in range(2))
+    masked.module.get_base_model().model._shardq_stack.fast_path = None
+    assert maskless.fast_path == "all 2 blocks"
+    whole_rows = [make_sequences([20], [32])]
     for sequences in (SEQUENCES, make_sequences([7, 7], [32]), *whole_rows):
         assert_same(ours(maskless, sequences, (3, 32)), ours(masked, sequences), tolerance=0.06)
 
@@ -278,14 +275,16 @@ def test_flash_attention_gets_a_batch_of_one(llama, device):
     """transformers' flash path sees restarting positions only at batch size 1."""
 
     def like_flash(module, query, key, value, mask, position_ids, scaling, **_):
-        starts = F.pad((position_ids.flatten() == 0).int(), (0, 1), value=1).nonzero().flatten()
-        heads = (x.transpose(1, 2) for x in (query, key, value))
-        return packed_attention(*heads, starts if len(query) == 1 else None, scale=scaling), None
+        heads = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        starts = position_ids == 0 if len(query) == 1 else torch.arange(query.shape[2]) == 0
+        samples = samples_of(starts.cpu().expand(len(query), -1).flatten(), device)
+        return attend(*heads, samples, Scores(scaling)).unflatten(0, (len(query), -1)), None
 
     expected = ours(load(llama, device)[0], SEQUENCES)
     AttentionInterface.register("like_flash", like_flash)
     model, _ = load(llama, device, "--attention", "sdpa")
     model.module.config._attn_implementation_internal = "like_flash"
+    model.is_fast = False  # As for a family that transformers runs.
     assert model._leaks()
     model.attention = "flash_attention_2"
     assert not model._leaks()

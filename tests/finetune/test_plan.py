@@ -105,3 +105,14 @@ def test_remedies_are_the_mildest_flags_that_fit():
     assert first(9) == "--activations recompute --micro-batch-size 2"
     assert first(5) == "--activations offload --micro-batch-size 1 --cpu-offload"
     assert first(1).startswith("No flags make this fit")
+
+
+def test_pinned_memory_is_counted_as_torch_rounds_it():
+    config = config_of("qwen2.5-14b")  # A block's input of 4096 tokens is 40 MiB.
+    offloaded = Planner(config, options_for(Load(1, 4096, "offload"), 1), 1).plan()
+    assert offloaded.host == 48 * (64 << 20)
+    on_gpu, on_host = (
+        Planner(config, options_for(Load(1, 4096, "recompute"), 2, flags), 2).plan()
+        for flags in ("", "--cpu-offload")
+    )
+    assert 1.2 < on_host.host / sum(on_gpu.resident.values()) < 2

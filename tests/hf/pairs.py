@@ -6,6 +6,7 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
+from shardq._compat import transformers_internals
 from tests.checks import relative_error
 from tests.hf import tiny
 
@@ -20,8 +21,16 @@ def build(device, kind="llama", adapter=None, dtype=torch.float32, **config):
     return tiny.perturb_(model).train()
 
 
+def stock_twin(model):
+    """Keep transformers from fla, which would tune its kernels for minutes on each tiny shape."""
+    for module in model.modules():
+        if type(module).__name__.endswith("GatedDeltaNet"):
+            transformers_internals.use_torch_functions(module)
+    return model
+
+
 def pair(device, *args, settings=None, **kwargs):
-    ours, stock = (build(device, *args, **kwargs) for _ in range(2))
+    ours, stock = build(device, *args, **kwargs), stock_twin(build(device, *args, **kwargs))
     return shardq.optimize_(ours, **{"activations": "recompute", **(settings or {})}), stock
 
 
@@ -43,7 +52,7 @@ def run(model, inputs):
     torch.manual_seed(5)
     output = model(**inputs)
     output.loss.backward()
-    grads = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+    grads = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
     model.zero_grad()
     return output, grads
 

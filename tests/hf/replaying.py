@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardq.kernels.grouped import reference as grouped
-from shardq.training import budget, graphs
+from shardq.training import budget, capture, graphs, pace
 
 
 class Tape(TorchDispatchMode):
@@ -19,7 +19,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if not func.is_view:
+        if not (func.is_view or func is torch.ops.aten.empty_like.default):
             self.calls.append((func, args, kwargs or {}, result))
         return result
 
@@ -51,12 +51,16 @@ class TapeRecorder:
         pass
 
     def rehearse(self, function):
-        function()
+        with torch.random.fork_rng([]):
+            function()
 
     def record(self, function):
-        with Tape() as tape:
+        with torch.random.fork_rng([]), Tape() as tape:
             results = function()
         return tape.replay, results
+
+    def borrow(self, tensor):
+        return tensor
 
 
 def count_replays(monkeypatch, device):
@@ -64,9 +68,14 @@ def count_replays(monkeypatch, device):
     if device.type != "cuda":
         roomy = SimpleNamespace(usable=lambda: 1e12, allocated=int, peak=int, pooled=int)
         monkeypatch.setattr(budget, "gauge_for", lambda _: roomy)
-        monkeypatch.setattr(graphs, "CudaRecorder", TapeRecorder)
+        monkeypatch.setattr(capture, "CudaRecorder", TapeRecorder)
         for name in ("product", "narrow", "outer"):
             monkeypatch.setattr(grouped, name, partial(as_one_kernel, getattr(grouped, name)))
+    # As on a slow host, whatever else this machine is doing.
+    caught_up = SimpleNamespace(query=lambda: True)
+    monkeypatch.setattr(
+        pace.Pace, "reach_last_block", lambda own, _: vars(own).update(_mark=caught_up)
+    )
     loads, load = [], graphs._Recording.load
     monkeypatch.setattr(graphs._Recording, "load", lambda *args: loads.append(load(*args)))
     return loads

@@ -1,15 +1,20 @@
 """Blocks replayed from graphs against the same blocks run one kernel at a time."""
 
+import copy
+import gc
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import shardq
 from shardq.hf.optimize.api import optimized_parts
 from shardq.hf.optimize.experts import expert_layers, watch_choices
-from shardq.training import budget
+from shardq.training import budget, capture, graphs, pace
 from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny
 from tests.hf.pairs import assert_alike, batch, build
+from tests.hf.table import CONFIGS
 
 pytestmark = pytest.mark.filterwarnings("error:shardq runs blocks without")
 
@@ -21,15 +26,16 @@ def replays(monkeypatch, device):
 
 def warmed(device, kind="llama", adapter=None, config=None, **settings):
     """A model that is about to replay, and its twin that never does."""
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    is_gpu = device.type == "cuda"
+    dtype = torch.bfloat16 if is_gpu else torch.float32
     sizes = {"num_hidden_layers": 3, "head_dim": 32, "dtype": dtype, **(config or {})}
     settings = {"activations": "recompute", **settings}
-    models = [
-        shardq.optimize_(build(device, kind, adapter, **sizes), compile=compile, **settings)
-        for compile in (None, False)
-    ]
-    for _ in range(2):
-        assert_same(*models, batch(device))
+    models = [shardq.optimize_(build(device, kind, adapter, **sizes), **settings) for _ in range(2)]
+    # Unlike compile=False, this leaves the rounding of token counts, and so the same kernels.
+    optimized_parts(models[1]).runners[0].graphs._failed = True
+    # Two passes show that the host is the slower. A GPU rounds both counts of tokens alike.
+    for name in ("right", "right", "left", "left", "whole", "whole")[-2 if is_gpu else 0 :]:
+        assert_same(*models, batch(device, name))
     return models
 
 
@@ -58,13 +64,14 @@ ON_EXPERTS = {
         ),
         slow_on_cpu("gemma3_text", {}, WINDOWS, {}),
         ("qwen3_moe", ON_EXPERTS, EXPERTS, {}),
+        slow_on_cpu("mistral", {}, {}, {"activations": "offload"}),
         slow_on_cpu("qwen3_moe", {"target_modules": ["v_proj"]}, EXPERTS, {"activations": "keep"}),
     ],
 )
 def test_replays_follow_the_data_and_the_training(device, replays, kind, adapter, config, settings):
     models = warmed(device, kind, adapter, config, **settings)
     assert not replays
-    for name in ("whole", "packed", "right", "gap", "whole", "packed"):
+    for name in ("whole", "packed", "right", "left", "whole", "packed"):
         assert_same(*map(tiny.perturb_, models), batch(device, name))
     assert len(replays) == 6 * 3 * 2
 
@@ -129,11 +136,96 @@ def test_a_float32_router_trains_under_autocast(device, replays, activations):
     assert len(replays) == 3 * 2
 
 
-def test_dropout_and_a_full_card_run_without_graphs(device, replays, monkeypatch):
-    assert_same(*warmed(device, adapter={"lora_dropout": 0.1}), batch(device))
+@pytest.mark.parametrize("activations", ["recompute", slow_on_cpu("keep")])
+@pytest.mark.parametrize("name", [*list(CONFIGS)[1:4], *map(slow_on_cpu, list(CONFIGS)[4:])])
+def test_every_family_is_replayed(device, replays, name, activations):
+    """With adapters on routers too, where "all-linear" puts them."""
+    adapter = {"target_modules": ["q_proj", "up_proj"]} if name == "llama4_text" else None
+    config = {"num_hidden_layers": 2, "head_dim": 16, **CONFIGS[name]}
+    models = warmed(device, name.split()[0], adapter, config, activations=activations)
+    for kind in ("left", "packed"):
+        assert_same(*models, batch(device, kind) | {"output_router_logits": "oss" in name})
+    assert len(replays) == 2 * 2 * config["num_hidden_layers"]
+
+
+@pytest.mark.parametrize("activations", ["recompute", slow_on_cpu("keep")])
+def test_dropout_draws_new_masks_in_each_replay_and_the_same_for_backward(
+    device, replays, activations
+):
+    model = build(device, adapter={"lora_dropout": 0.3})
+    ids = torch.randint(3, 100, (1, 128), device=device)  # A count that is not rounded.
+    inputs = {"input_ids": ids, "labels": ids}
+    eager = shardq.optimize_(copy.deepcopy(model), activations="keep", compile=False)
+    shardq.optimize_(model, activations=activations, compile=True)
+    for _ in range(3):
+        assert_alike(model, eager, inputs)
+    assert len(replays) == 2 * 2 * 2 and model(**inputs).loss != model(**inputs).loss
+
+
+def test_a_full_card_runs_without_graphs(device, replays, monkeypatch):
     models = warmed(device)
     gauge = budget.gauge_for(device)
     gauge.usable = gauge.peak
     monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
     assert_same(*models, batch(device))
     assert not replays and optimized_parts(models[0]).runners[0].graphs is not None
+
+
+def test_graphs_wait_for_a_gpu_that_has_caught_up_twice_in_a_row():
+    watched, slower = pace.Pace(), []
+    for has_caught_up in (True, False, True, True, False):
+        watched._mark = SimpleNamespace(query=lambda answer=has_caught_up: answer)
+        watched.end_pass(128)
+        slower.append(watched.host_is_slower(128))
+    assert slower == [False, False, False, True, True] and not watched.host_is_slower(256)
+
+
+def test_weights_that_stay_in_place_are_not_copied(device, replays):
+    models = warmed(device)
+    assert_same(*models, batch(device))
+    *_, by_block = optimized_parts(models[0]).runners[0].graphs._recordings.values()
+    assert all(len(own.targets) == own.input_count for own in by_block.values())
+    for _ in range(4):  # Weights that keep moving are copied, and no longer recorded anew.
+        for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
+            replays.append(parameter.data)  # So that its address is not used again.
+            parameter.data = 1.1 * parameter.data
+        assert_same(*models, batch(device))
+    assert len(by_block) <= 8 and any(
+        len(own.targets) > own.input_count for own in by_block.values()
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: x.view(7, 7)])
+def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fault):
+    earlier, models, run = warmed(device), warmed(device), graphs.run
+    assert_same(*earlier, batch(device))
+
+    def failing(spec, weights, hidden, context):
+        if torch.cuda.is_current_stream_capturing():
+            fault(hidden)
+        return run(spec, weights, hidden, context)
+
+    monkeypatch.setattr(graphs, "run", failing)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert_same(*models, batch(device))
+    assert torch.cuda.current_stream() == torch.cuda.default_stream() and gc.isenabled()
+    assert not torch.equal(*(torch.rand(8, device=device) for _ in range(2)))
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(1 << 28, device=device), torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+    monkeypatch.setattr(graphs, "run", run)
+    assert_same(*earlier, batch(device, "packed"))
+
+
+@pytest.mark.gpu
+def test_a_models_graphs_outlive_anothers(device, replays):
+    first, second = warmed(device), warmed(device)
+    for models in (first, second):
+        assert_same(*models, batch(device))
+    assert len({recorder._stream for recorder in capture.CudaRecorder._alive}) >= 2
+    del first, models
+    gc.collect(), torch.cuda.empty_cache()
+    poison = torch.full((1 << 25,), 7.0, device=device)
+    assert_same(*second, batch(device))
+    assert (poison == 7).all()

@@ -10,10 +10,10 @@ import warnings
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import shardq
-from shardq.hf.optimize import attention, fused, loss
+from shardq.hf.optimize import loss
 from shardq.hf.optimize.api import optimized_parts
 from shardq.nn import lora
 from shardq.training import blocks, budget
@@ -21,10 +21,7 @@ from tests.checks import relative_error, slow_on_cpu
 from tests.hf import tiny
 from tests.hf.pairs import assert_alike, batch, build, pair, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:shardq leaves attention")
-
-WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+pytestmark = pytest.mark.filterwarnings("ignore:shardq leaves .* off its fast path")
 
 
 @pytest.fixture
@@ -40,26 +37,10 @@ def products(monkeypatch):
     return sizes
 
 
-BATCHES = ["whole", "packed", "right", "left", "gap", "right scored", "left scored"]
-FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite")
-QUICK = ("llama", "qwen3", "gemma3_text", "mixtral", "phi3")
-
-
-@pytest.mark.parametrize(
-    "kind", [kind if kind in QUICK else slow_on_cpu(kind) for kind in attention.MASKLESS_MODELS]
-)
-def test_listed_families_with_padding_and_packing(device, kind):
-    ours, stock = pair(device, kind, {"target_modules": "all-linear"}, **WINDOW, **EXPERTS)
-    assert ours.config._attn_implementation == attention.PACKED
-    assert optimized_parts(ours).blocks_are_fused == (kind in FUSED)
-    for name in BATCHES:
-        assert assert_alike(ours, stock, batch(device, name))[0].logits is None
-
-
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
-        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("vaultgemma", {"final_logit_softcapping": 2.0}),
         ("cohere", {"logit_scale": 0.25}),  # It turns other pairs of values.
         ("helium", {}),  # Llama's attention, around another rotation.
         ("phi", {}),  # Its head has a bias.
@@ -74,11 +55,6 @@ def test_other_families(device, kind, config):
         assert assert_alike(ours, stock, batch(device, name))[0].logits is None
 
 
-@pytest.mark.parametrize("kind", ["phimoe", "qwen2_moe", "doge"])
-def test_models_that_rely_on_their_mask_keep_it(kind):
-    assert not attention.suits_config(AutoConfig.for_model(kind))
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, kind, dtype):
@@ -91,18 +67,14 @@ def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, kind, dtype)
 
 @pytest.mark.parametrize("activations", ["keep", "recompute", "offload", "auto"])
 def test_dropout_is_replayed(device, activations):
-    settings = {"activations": activations}
-    # With as many key heads, a GPU runs one kernel for both models, which draws the same mask.
-    ours, stock = pair(
-        device,
-        "llama",
-        {"lora_dropout": 0.1},
-        settings=settings,
-        attention_dropout=0.1,
-        num_key_value_heads=4,
-    )
-    for name in ("whole", "packed", "right"):
-        assert_alike(ours, stock, batch(device, name))
+    settings = {"activations": activations, "compile": False}
+    # Attention's own dropout is left to transformers, which also sees the padding.
+    for rate, names in ((0.0, ("whole", "packed")), (0.1, ("whole", "packed", "right"))):
+        models = pair(
+            device, "llama", {"lora_dropout": 0.1}, settings=settings, attention_dropout=rate
+        )
+        for name in names:
+            assert_alike(*models, batch(device, name))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +86,7 @@ def test_dropout_is_replayed(device, activations):
             {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {"v_proj": 1}, "bias": "all"},
             [3, 1, 2, 1],
         ),
-        ({"modules_to_save": ["lm_head", "input_layernorm", "q_norm"]}, [1, 1, 1, 1, 2, 1]),
+        ({"modules_to_save": ["lm_head", "input_layernorm", "q_norm"]}, [3, 1, 2, 1]),
         ({"use_dora": True}, []),
         ({"lora_bias": True}, []),
     ],
@@ -237,11 +209,6 @@ def test_hooks_run_and_other_models_and_copies_are_their_own(device):
     assert_alike(twin, build(device), batch(device))
 
 
-def test_attention_with_a_feature_we_do_not_know_is_not_fused(device, monkeypatch):
-    monkeypatch.setattr(fused, "_ATTENTION_NAMES", fused._ATTENTION_NAMES - {"scaling"})
-    assert not optimized_parts(shardq.optimize_(build(device))).blocks_are_fused
-
-
 @pytest.mark.parametrize("adapter", [{}, {"use_dora": True}])
 def test_int8_is_close_in_training_and_absent_in_evaluation(device, adapter):
     ours, stock = pair(device, "llama", adapter, settings={"compute": "int8"}, head_dim=32)
@@ -292,7 +259,7 @@ def test_auto_keeps_what_fits_and_measures_larger_batches_first(device, monkeypa
         assert_alike(ours, stock, {"input_ids": ids, "labels": ids})
         return products.count(3) - 4
 
-    optimized_parts(ours).loss.serves = True  # Its probe would be counted.
+    optimized_parts(ours).loss.serves = {loss.LogitRule(): True}  # Its probe would be counted.
     assert [recomputed(room) for room in (9000, 900, 1099, 1250, 9000)] == [4, 4, 4, 2, 0]
     assert recomputed(1150, length=4) == 1
     assert [recomputed(9000, length=12) for _ in range(2)] == [4, 0]
@@ -325,12 +292,12 @@ def test_bad_settings_change_nothing(saved, settings, message):
         shardq.optimize_(model.lm_head)
 
 
-def test_attention_that_stays_is_named_once(device):
+def test_a_family_with_no_entry_is_named_once(device):
     model = build(device, "phi")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         shardq.optimize_(shardq.optimize_(model), activations="keep")
-    assert ["phi model to transformers" in str(w.message) for w in caught] == [True]
+    assert ["no entry for phi models" in str(w.message) for w in caught] == [True]
 
 
 @pytest.mark.parametrize("activations", ["recompute", slow_on_cpu("auto")])
@@ -345,7 +312,7 @@ def test_compiled_blocks_replay_dropout(device, monkeypatch, activations):
     monkeypatch.setattr(blocks, "_compiled", functools.cache(blocks._compiled.__wrapped__))
     torch.compiler.reset()
     settings = {"activations": activations, "compile": True}
-    assert_alike(*pair(device, "llama", {"lora_dropout": 0.1}, settings=settings), batch(device))
+    assert_alike(*pair(device, "helium", {"lora_dropout": 0.1}, settings=settings), batch(device))
     assert len(graphs) == 1
 
 
@@ -378,13 +345,6 @@ def test_auto_fits_under_any_cap_that_recompute_fits(device):
     assert kept[0] < kept[1] < kept[2] == 12
 
 
-@pytest.mark.parametrize("name", ["right", "left"])
-def test_padded_positions_are_the_stock_ones_for_a_callers_own_loss(device, name):
-    inputs = {key: value for key, value in batch(device, name).items() if key != "labels"}
-    ours, stock = (model(**inputs).logits for model in pair(device))
-    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
-
-
 def test_a_cache_is_dropped_only_where_nobody_asked_for_it(device):
     ours, stock = (model.eval() for model in pair(device))
     packed = batch(device, "packed")
@@ -398,3 +358,65 @@ def test_a_cache_is_dropped_only_where_nobody_asked_for_it(device):
 def test_replicated_layers(device):
     models = pair(device, "llama", {"layer_replication": [(0, 2), (1, 2)]})
     assert_alike(*models, batch(device, "packed"))
+
+
+def test_an_evaluation_loop_carries_its_cache_from_piece_to_piece(device):
+    ids, losses = tiny.TOKENS.to(device), []
+    for model in pair(device):
+        with torch.no_grad():
+            cache = model.eval()(ids[:, :6], labels=ids[:, :6]).past_key_values
+            assert cache.get_seq_length() == 6
+            losses.append(model(ids[:, 6:], labels=ids[:, 6:], past_key_values=cache).loss)
+    torch.testing.assert_close(*losses)
+
+
+def test_the_users_hooks_see_no_hidden_forward(device):
+    model, calls = pair(device)[0], []
+    base = model.get_base_model().model
+    for module in (base.embed_tokens, base.layers[1], base.norm):
+        module.register_forward_hook(lambda module, *_: calls.append(module))
+    assert model(**batch(device)).logits is None
+    assert calls == [base.embed_tokens, base.layers[1], base.norm]
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapter"),
+    [
+        ("llama", {}),
+        ("llama", {"use_dora": True}),
+        ("llama", {"lora_dropout": 0.2}),
+        ("helium", {}),
+    ],
+)
+def test_backward_recomputes_what_its_forward_saw(device, kind, adapter):
+    """The stock twin keeps its activations, so nothing later can change its gradients."""
+    grads = []
+    for model in pair(device, kind, adapter, settings={"compile": False}):
+        torch.manual_seed(3)
+        model.add_adapter("b", tiny.lora(init_lora_weights=False, **adapter))
+        # Or the first adapter would get no gradient once it is switched off.
+        model.get_input_embeddings().requires_grad_()
+        total = model.train()(**batch(device)).loss
+        model.set_adapter("b")
+        total = total + model(**batch(device, "packed")).loss
+        model.get_base_model().model.layers[1].mlp.up_proj.scale_layer(5.0)
+        model.eval()
+        total.backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+    assert relative_error(*grads) < 1e-4
+
+
+def test_merging_between_a_forward_and_its_backward_is_refused(device):
+    model = pair(device, "helium")[0]
+    total = model(**batch(device)).loss
+    with pytest.warns(UserWarning, match="requantizes"):
+        model.merge_adapter()
+    with pytest.raises(RuntimeError, match="Merge or unmerge after backward"):
+        total.backward()
+
+
+@pytest.mark.parametrize("kind", ["llama", "helium"])
+def test_an_adapter_that_starts_at_a_marker_is_recomputed(device, kind):
+    """aLoRA's offsets reach its layers through hooks that PEFT removes after the forward."""
+    models = pair(device, kind, {"alora_invocation_tokens": [7, 8]})
+    assert_alike(*models, batch(device, "right"))

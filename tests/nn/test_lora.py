@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from shardq import to_nf4
+from shardq.hf.optimize.linears import Products
 from shardq.nn import lora
+from shardq.nn.int8 import measure
 from shardq.nn.lora import Projection, project
 from tests.checks import relative_error, saved_for_backward
 
@@ -33,7 +35,7 @@ def by_definition(input, projections):
     input = input.float()
     outputs = [
         F.linear(input, p.weight.dequantize(), p.bias)
-        + (0 if p.down is None else input @ p.down.T @ p.up.T * p.scale)
+        + (0 if p.down is None else F.dropout(input, p.dropout) @ p.down.T @ p.up.T * p.scale)
         for p in projections
     ]
     return torch.cat(outputs, -1)
@@ -42,7 +44,9 @@ def by_definition(input, projections):
 def errors(input, projections, peaks=None):
     """The relative error of the output, then of each gradient."""
     trained = [input, *(t for p in projections for t in p[1:4] if t is not None)]
-    outputs = project(input, projections, peaks), by_definition(input, projections)
+    with torch.random.fork_rng([input.device] if input.is_cuda else []):
+        ours = project(input, projections, peaks)
+    outputs = ours, by_definition(input, projections)
     upstream = torch.randn_like(outputs[0])
     results = [(out, *torch.autograd.grad(out, trained, upstream.to(out))) for out in outputs]
     return [relative_error(*pair) for pair in zip(*results, strict=True)]
@@ -54,8 +58,7 @@ PARTS = st.tuples(st.integers(2, 70), st.sampled_from([0, 1, 16, 20]), st.boolea
 @given(columns=st.integers(2, 130), parts=st.lists(PARTS, min_size=1, max_size=3))
 def test_any_shapes_give_the_definition(device, columns, parts):
     input = torch.randn(2, 5, columns, device=device, requires_grad=True)
-    # Odd shapes stay in the input's dtype when INT8 is asked for.
-    assert max(errors(input, make(device, columns, parts), {} if columns % 64 else None)) < 1e-4
+    assert max(errors(input, make(device, columns, parts))) < 1e-4
 
 
 @pytest.mark.parametrize(("int8", "bound"), [(False, 0.01), (True, 0.02)])
@@ -65,16 +68,31 @@ def test_any_shapes_give_the_definition(device, columns, parts):
 def test_16_and_8_bits_are_close(device, parts, int8, bound):
     input = torch.randn(3, 50, 320, device=device)
     input[..., 7] *= 30  # An outlier, as real activations have.
-    peaks = {} if int8 else None
-    assert max(errors(input.bfloat16().requires_grad_(), make(device, 320, parts), peaks)) < bound
-    assert not int8 or len(peaks) == 2
+    projections = make(device, 320, parts)
+    peaks = measure([p.weight for p in projections], torch.bfloat16) if int8 else None
+    assert max(errors(input.bfloat16().requires_grad_(), projections, peaks)) < bound
+
+
+def test_odd_shapes_stay_in_16_bits_when_int8_is_asked_for(device):
+    input = torch.empty(0, device=device)
+    for columns, outputs in ((64, 70), (70, 64), (64, 64)):
+        weight = make(device, columns, [(outputs, 0, False)])[0].weight
+        assert (Products(True).peaks_for("", [weight], input) is None) == (columns != outputs)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_each_adapter_drops_its_own_input(device, int8):
+    projections = make(device, 64, [(64, 4, True), (64, 0, False), (128, 2, False)])
+    projections = [p if p.down is None else p._replace(dropout=0.5) for p in projections]
+    input = torch.randn(3, 8, 64, device=device, requires_grad=True)
+    peaks = measure([p.weight for p in projections], input.dtype) if int8 else None
+    assert max(errors(input, projections, peaks)) < (0.02 if int8 else 1e-5)
 
 
 def test_int8_leaves_a_small_adapter_its_precision(device):
     (p,), input = make(device, 128, [(128, 16, False)]), torch.randn(9, 128, device=device)
-    update = project(input, [p._replace(scale=1e-3)], {}) - project(
-        input, [Projection(p.weight)], {}
-    )
+    peaks, adapted = measure([p.weight], input.dtype), p._replace(scale=1e-3)
+    update = project(input, [adapted], peaks) - project(input, [Projection(p.weight)], peaks)
     assert relative_error(update, 1e-3 * input @ p.down.T @ p.up.T) < 0.01
 
 

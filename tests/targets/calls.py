@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from shardq.format import RowFormat
 from shardq.kernels.feedback import TILE, levels
-from shardq.kernels.step.reference import HeadNorms
+from shardq.kernels.step.reference import ClampedSwiglu, Heads
 from shardq.kernels.triton import dequantize, feedback, grouped, quantize, startup, step, tiles
 from shardq.kernels.triton.matmul import Matmul
 
@@ -137,14 +137,34 @@ def gate():
     joined, shares = empty(8, 28672), empty(8, 1)
     step.gate_backward(joined, step.gate_forward(joined, "silu"), "gelu_tanh")
     grad = step.weighted_gate_forward(joined, shares, "silu")
-    step.weighted_gate_backward(joined, shares, grad, "silu")
+    for activation in ("silu", ClampedSwiglu(1.702, 7.0)):
+        step.weighted_gate_backward(joined, shares, grad, activation)
 
 
 @compiled()
 def heads():
-    joined, angles = empty(1, 2, 6144), empty(2, 1, 2, 128)
-    grads = step.heads_forward(joined, *angles, (32, 8), None)
-    step.heads_backward(grads, *angles, joined, HeadNorms(empty(128), empty(128), 1e-6, 0.0))
+    joined, norm = empty(2, 6144), (1e-6, 0.0)
+    for part, pairs in (
+        (Heads(0, 32, 128, 128, "halves"), 64),
+        (Heads(0, 8, 256, 512, "halves", norm=norm), 32),
+        (Heads(0, 32, 192, 192, "pairs", rotates_end=True), 32),
+    ):
+        arguments = joined, part, part.norm and empty(part.size), *empty(2, 2, pairs)
+        step.heads_backward(*arguments, step.heads_forward(*arguments), False, joined)
+
+
+@compiled()
+def convolution():
+    arguments = empty(8, 8192), empty(4, 8192), empty(8, dtype=torch.int32)
+    step.convolve_backward(*arguments, step.convolve_forward(*arguments))
+
+
+@compiled()
+def attention_softmax():
+    logits = torch.empty(2, 64, 128)
+    arguments = logits, empty(8, dtype=torch.int32), 0.5, 50.0, torch.bfloat16
+    _, lse = step.attention_softmax(*arguments)
+    step.attention_softmax_backward(*arguments, logits, lse, lse)
 
 
 @compiled()

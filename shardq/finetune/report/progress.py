@@ -54,14 +54,14 @@ def summarize(model: Model, options: Options, steps: int) -> None:
         f"{bits:.2f} bits per NF4 weight; a rank holds {size(packed_bytes)} packed "
         f"and {size(dense_bytes)} dense",
     )
-    fused = "fused" if model.parts.blocks_are_fused else "eager"
     products = f" with {options.compute} products" if options.compute else ""
     say(
         "compute",
-        f"{options.dtype}{products}, {backend(model.device)} kernels, {model.attention} attention, "
-        f"{'compiled' if model.parts.compiled else fused} blocks, "
+        f"{options.dtype}{products}, {backend(model.device)} kernels, "
         f"activations: {options.activations}",
     )
+    stock = f"; {'compiled' if model.parts.compiled else 'eager'}, with {model.attention} attention"
+    say("fast path", model.fast_path + ("" if model.is_fast else stock))
     say(
         "steps",
         f"{steps} of {options.batch_size} sequences, {options.micro_batch_size} at a time a rank",

@@ -292,7 +292,9 @@ class Options:
     expert_parallel: int = _speed(
         "spread each layer's experts over N ranks, and send tokens to them", _POSITIVE, 1
     )
-    attention: str | None = _speed("a transformers attention implementation, such as sdpa", _NAME)
+    attention: str | None = _speed(
+        "transformers' attention implementation, off the fast path", _NAME
+    )
     plan: int | None = _speed(
         "print memory and traffic per rank on this many GPUs and exit; reads only the config",
         Number(int, 1, metavar="GPUS"),

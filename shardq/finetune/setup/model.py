@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardq.finetune.run.routers import Routers
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.parallelism import build_options
 from shardq.hf import from_pretrained
-from shardq.hf.optimize import recurrent, token_rows
+from shardq.hf.optimize import token_rows
 from shardq.hf.optimize.api import optimize_, optimized_parts
 from shardq.parallel import shards
 
@@ -75,14 +75,14 @@ class Model:
             )
         token_rows.use_row_lookup_(self._base)
         self._droppers = _droppers(module)
-        self._is_recurrent = recurrent.take_boundaries_(self._base)
         self.routers = Routers(self._base, device)
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "shardq leaves")  # The summary says the same.
             self._optimize(options, compile=False)  # The probes' shapes are not worth compiling.
             self.chunked = self._gives_no_logits()
-        self.packs = options.pack and not self._leaks()  # Whether samples may share a sequence.
+            # Whether samples may share a sequence.
+            self.packs = options.pack and (self.is_fast or not self._leaks())
         shards.reshard(module)  # A probe with no backward leaves the root's weights gathered.
         self._optimize(options, options.compile)
         torch.cuda.empty_cache()  # What loading left cached on other streams is never reused.
@@ -90,8 +90,8 @@ class Model:
     def _optimize(self, options: Options, compile: bool | None) -> None:
         settings: dict[str, Any] = {"activations": options.activations, "compute": options.compute}
         self.parts = optimized_parts(optimize_(self.module, compile=compile, **settings))
-        if options.attention == "sdpa":
-            self._base.set_attn_implementation(options.attention)
+        self.fast_path = self.parts.fast_path
+        self.is_fast = not self.fast_path.startswith("off")
         self.attention = attention_name(self._base.config)
 
     def loss(self, batch: MicroBatch, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -116,12 +116,14 @@ class Model:
             (torch.cuda if gpus else torch.default_generator).manual_seed(number)
             yield
 
-    def computing_as_in_training(self, wanted: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def computing_as_in_training(self, wanted: bool) -> Iterator[None]:
         """Let a pass with no gradients round as a training pass does, in 8 bits if that does."""
-        fused = (m for m in self.module.modules() if wanted and "_shardq_fused" in vars(m))
-        return _training(
-            [module for module in fused if not getattr(module, "attention_dropout", 0)]
-        )
+        self.parts.products.as_in_training = wanted
+        try:
+            yield
+        finally:
+            self.parts.products.as_in_training = False
 
     def generate(self, prompts: Sequence[list[int]], count: int, end_token: int) -> list[list[int]]:
         """Each prompt's greedy reply, without the token that ended it."""
@@ -146,12 +148,10 @@ class Model:
 
     def _forward(self, batch: MicroBatch, with_labels: bool, **keywords: Any) -> Any:
         inputs: dict[str, Any] = dict(vars(batch))
-        flash = "flash" in self.attention
-        if (flash or self._is_recurrent) and bool((batch.position_ids[:, 1:] == 0).any()):
-            if flash:  # transformers sees packing there only in a batch of one.
-                inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
-            if self._is_recurrent:
-                inputs[recurrent.KEYWORD] = recurrent.SampleRows(batch.position_ids)
+        flash = "flash" in self.attention and not self.is_fast
+        if flash and bool((batch.position_ids[:, 1:] == 0).any()):
+            # transformers sees packing there only in a batch of one.
+            inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
         if with_labels:
             inputs |= {"num_items_in_batch": 1, "skip_logits": True}
         else:

@@ -14,16 +14,22 @@ from torch import nn
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.memory import GIB
 from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options
+from shardq.hf.families.blocks import specs_of
 from shardq.hf.load.build import text_blocks, unsharded
-from shardq.hf.optimize import fused
 from shardq.hf.optimize.experts import expert_layers, stack_names
 from shardq.kernels.grouped import DECODED_BYTES
+from shardq.nn.block.sizes import Sizes, sizes_of
 from shardq.nn.loss import chunk_tokens
 from shardq.parallel import experts
 from shardq.tensor import NF4Tensor
 
 # cuBLAS's workspaces, one for the forward thread and one for the backward thread.
 _WORKSPACES = 64 << 20
+
+
+def _pinned(size: int) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 @dataclass
@@ -52,8 +58,8 @@ class Planner:
         self._model = unsharded(config, **adapter)
         self._blocks = text_blocks(self._model.get_base_model())
         self._largest = max(self._blocks, key=lambda b: sum(p.numel() for p in b.parameters()))
-        fused.fuse_(self._model)
-        self._fused = fused.is_fused(self._largest)
+        specs = specs_of(self._model.get_base_model())
+        self._sizes = list(map(sizes_of, specs)) or [self._guess_sizes()]
         stacks = {layer.experts: stack_names(layer.experts) for layer in expert_layers(self._model)}
         experts.check_sizes(stacks, options.shard_size, options.expert_parallel)
         # What expert parallelism takes out of its block: stacks are spread, biases stay whole.
@@ -89,7 +95,8 @@ class Planner:
         tokens = options.micro_batch_size * options.sequence_tokens
         passes = math.ceil(math.ceil(options.batch_size / self._ranks) / options.micro_batch_size)
         hidden = tokens * self._config.hidden_size * self._width
-        kept, working = (tokens * count for count in self._block_bytes_per_token())
+        kept = tokens * self._width * sum(s.saved for s in self._sizes) // len(self._sizes)
+        working = tokens * self._width * max(sizes.working for sizes in self._sizes)
         inputs = len(blocks) * hidden
         saved = {"keep": len(blocks) * kept, "offload": 2 * hidden}.get(options.activations, inputs)
         if options.activations == "keep":
@@ -136,10 +143,13 @@ class Planner:
                 min(saved, kept) * (options.activations == "keep"), gradients
             ),
         }
-        host = inputs * (options.activations == "offload")
+        host = len(blocks) * _pinned(hidden) * (options.activations == "offload")
         host += adapter * (options.dpo_beta is not None)  # The reference's values.
         if options.cpu_offload:
-            state, host = {}, host + sum(state.values()) + adapter
+            # Each shard is pinned alone, and so is its gradient. The optimizer's moments are not.
+            sizes = [(self._shard_bytes(p, packed), p.requires_grad) for p in everything]
+            pinned = (2 * _pinned(n * 4 // self._width) if own else _pinned(n) for n, own in sizes)
+            state, host = {}, host + sum(pinned) + trained - adapter
         traffic = passes * (root + sum(end_sizes) + 2 * sum(blocks))
         if options.dpo_beta is not None:  # The reference's forward.
             traffic += passes * (root + sum(end_sizes) + sum(blocks))
@@ -148,9 +158,7 @@ class Planner:
     def _decoded_bytes(self) -> int:
         """The most of a block's weights that is decoded at once."""
         weights = [p for p in self._largest.parameters() if isinstance(p, NF4Tensor)]
-        sizes = sorted(weight.numel() for weight in weights if weight.dim() == 2)
-        # Fused blocks decode gate and up together.
-        linear = sum(sizes[-1 - self._fused :]) * (1 if self._options.compute else self._width)
+        linear = max(s.decoded for s in self._sizes) * (1 if self._options.compute else self._width)
         stacks = [self._width * weight.numel() for weight in weights if weight.dim() == 3]
         return max([linear, *(min(size, DECODED_BYTES) for size in stacks)])
 
@@ -190,29 +198,21 @@ class Planner:
         rows = len(parameter)
         return total // rows * math.ceil(rows / self._options.shard_size)
 
-    def _block_bytes_per_token(self) -> tuple[int, int]:
-        """What a gated block saves for backward, and the most that its backward holds at once."""
-        config, width = self._config, self._width
+    def _guess_sizes(self) -> Sizes:
+        """For a family with no spec, as if its blocks were gated ones that transformers runs."""
+        config, options = self._config, self._options
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         if chosen := self._experts_a_token():
             inner = chosen * (getattr(config, "moe_intermediate_size", None) or inner)
         attention = heads and 4 * heads * (getattr(config, "head_dim", None) or hidden // heads)
-        if self._fused:
-            keys = getattr(config, "num_key_value_heads", None) or heads
-            joint = attention // 4 * (heads + 2 * keys) // heads  # Queries, keys and values.
-            normed = any(name.endswith("q_norm") for name, _ in self._largest.named_modules())
-            kept = width * (3 * inner + joint * (1 + normed) + attention // 4 + 4 * hidden)
-            # The gate's backward holds one more tensor of the MLP's width, and writes two.
-            return kept, kept + width * (2 * inner + hidden)
-        if self._options.compile and not self._options.compute:
+        if options.compile and not options.compute:
             # One fused kernel reads six tensors of the MLP's width and writes five.
-            kept = width * (5 * inner + attention + 4 * hidden)
-            return kept, kept + width * (6 * inner + 2 * hidden)
-        # Each of the two norms keeps its input in fp32 and its output.
-        kept = width * (4 * inner + attention + 2 * hidden) + 2 * 4 * hidden
-        # A token's copies for its experts, and their gradients, are never kept.
-        return kept, kept + width * (2 * inner + hidden + 2 * chosen * hidden)
+            saved, more = 5 * inner + attention + 4 * hidden, 6 * inner + 2 * hidden
+        else:  # Each of the two norms keeps its input in float32, and its output.
+            saved, more = 4 * inner + attention + 6 * hidden, 2 * inner + (1 + 2 * chosen) * hidden
+        matrices = [p.numel() for p in self._largest.parameters() if p.dim() == 2]
+        return Sizes(saved, saved + more, max(matrices, default=0), sum(matrices))
 
 
 def _describe_auto(planner: Planner, options: Options) -> list[str]:

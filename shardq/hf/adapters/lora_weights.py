@@ -135,9 +135,9 @@ def start_tokens(model: nn.Module, trained_too: bool) -> set[int]:
 
 
 def _keep_own_rows(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    shard, first = shards.local(parameter), shards.first_index(parameter)
-    if shard.numel():
-        shard.copy_(value[first : first + len(shard)])
+    if (shard := shards.local(parameter)).numel():
+        starts = zip(shards.offsets(parameter), shard.shape, strict=True)
+        shard.copy_(value[tuple(slice(start, start + length) for start, length in starts)])
 
 
 def _starting_values(

@@ -92,7 +92,8 @@ def is_exact(entry: Entry, tensor: torch.Tensor) -> bool:
     if not isinstance(shard := shards.local(tensor), NF4Tensor):
         return True
     in_line = shard._swapped == entry.transposed
-    return all(in_line and part.fits(shard.row_format) for part in entry.parts if part.quantized)
+    fmt = shard.row_format.with_columns(tensor.shape[-2 if shard._swapped else -1])
+    return all(in_line and part.fits(fmt) for part in entry.parts if part.quantized)
 
 
 def _reread(source: str, model: nn.Module, weights: Sequence[torch.Tensor]) -> None:

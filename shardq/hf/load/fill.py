@@ -80,8 +80,6 @@ def fill_(
         if new_adapter:
             for config in getattr(base, "peft_config", {}).values():
                 lora_weights.check_config(config)
-            if not adapter:
-                _refuse_other_cuts(in_adapter)
         blank = tree.blank_copy(base) if isinstance(base, PreTrainedModel) else base
         if blank is base:
             refuse_blank_buffers(base)
@@ -113,14 +111,6 @@ def fill_(
                 "Load the model first, then add this adapter."
             )
     return model
-
-
-def _refuse_other_cuts(adapter: dict[str, nn.Parameter]) -> None:
-    if cut := [name for name, p in adapter.items() if shards.local(p).shape[1:] != p.shape[1:]]:
-        raise NotImplementedError(
-            f"A new adapter must be sharded along dimension 0, unlike {some(cut)}. Have "
-            "shard_placement_fn return None where requires_grad, or pass replicate_adapter=True."
-        )
 
 
 def _was_emptied(model: nn.Module, sharded: bool) -> bool:

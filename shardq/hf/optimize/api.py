@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 
 from shardq._compat import torch_internals
 from shardq.hf import tree
+from shardq.hf.families.table import family_of
 from shardq.hf.load.build import block_places
-from shardq.hf.optimize import attention, fused
-from shardq.hf.optimize.calls import by_keyword, drop_default_cache, is_cache
-from shardq.hf.optimize.experts import use_grouped_experts_
+from shardq.hf.optimize.calls import is_cache
+from shardq.hf.optimize.experts import unshare_config_, use_grouped_experts_
+from shardq.hf.optimize.fast_path import FastPath
+from shardq.hf.optimize.linears import Products, WeightWatch, fuse_linears_
 from shardq.hf.optimize.loss import ChunkedLoss, use_chunked_loss_
-from shardq.hf.optimize.projections import WeightWatch
-from shardq.hf.optimize.recipes import recipe_of
+from shardq.hf.optimize.stack import Stack
 from shardq.hf.optimize.token_rows import use_row_lookup_
 from shardq.kernels.step import has_triton
 from shardq.tensor.nf4 import NF4Tensor
@@ -37,7 +38,8 @@ class Optimized:
 
     runners: list[BlockRunner]
     loss: ChunkedLoss | None
-    blocks_are_fused: bool
+    products: Products
+    fast_path: str  # Which blocks are on it, or why none is.
 
     @property
     def compiled(self) -> bool:
@@ -59,48 +61,54 @@ def optimize_(
     Args:
         activations: "keep" them for backward; "recompute" them from each block's input; also
             "offload" that input to the host; or, with "auto", keep as many as the GPU has room for.
-        compile: Whether to replay fused blocks from CUDA graphs, and compile other blocks.
-            None does so where it pays.
+        compile: Whether to replay the fast path's blocks from CUDA graphs, and compile those of
+            other families. None does so where it pays.
         compute: "int8" runs the frozen weights' products in 8 bits while training.
     """
     base = tree.base_model(model) if isinstance(model, nn.Module) else model
     _check(base, activations, compile, compute)
-    fused.fuse_(base, int8=compute == "int8")
+    products = Products(int8=compute == "int8")
+    fuse_linears_(base, products)
+    unshare_config_(base)
     use_grouped_experts_(base)
     use_row_lookup_(base)
-    watch = WeightWatch(base) if compute else None
-    attention.use_packed_attention_(base)
+    watch = WeightWatch(base, products) if compute else None
     has_head = base.get_output_embeddings() is not None and not base.config.is_encoder_decoder
     loss = use_chunked_loss_(base) if has_head and base.can_generate() else None
 
-    stacks = _stacks(base)
-    blocks = [torch_internals.unwrap(block) for _, stack in stacks for block in stack]
-    all_fused = bool(blocks) and all(map(fused.is_fused, blocks))
-    compiles = _compiles(base, compile, compute, all_fused)
-    runners = []
-    for index, (owner, stack) in enumerate(stacks):
-        # The measurements of "auto" follow one stack on one device.
-        devices = {p.device for block in stack for p in block.parameters()}
-        measured = index == 0 and len(devices) == 1
-        own = "recompute" if activations == "auto" and not measured else activations
-        describe = recipe_of if measured and compile is not False else None
+    runners, summary = [], "off: it has no blocks"
+    for index, (owner, stack) in enumerate(_stacks(base)):
+        is_main = index == 0
+        fast_path = None
+        if is_main:
+            earlier = getattr(getattr(owner, "_shardq_stack", None), "fast_path", None)
+            fast_path = FastPath(owner, stack, products, earlier)
+        # The measurements of "auto" and of the graphs follow one stack on one device.
+        measured = is_main and len({p.device for block in stack for p in block.parameters()}) == 1
         settings = BlockSettings(
-            activations=own,
-            compile=compiles and index == 0,
+            activations="recompute" if activations == "auto" and not measured else activations,
+            graphs=compile if measured and fast_path and not fast_path.off else False,
+            compile=bool(fast_path and fast_path.off) and _compiles(base, compile, compute),
             compile_is_optional=compile is None,
             has_dropout=any(map(_drops, stack[0].modules())),
             is_state=is_cache,
-            describe=describe,
         )
-        inner = [torch_internals.unwrap(block) for block in stack]
-        runners.append(BlockRunner(inner, settings, Gathers(model, stack)))
-        if not hasattr(owner, "_shardq_stack"):
-            owner.register_forward_pre_hook(_before_stack, with_kwargs=True)
-        owner._shardq_stack = runners[-1], watch, loss
+        blocks = [torch_internals.unwrap(block) for block in stack]
+        runners.append(BlockRunner(blocks, settings, Gathers(model, stack)))
+        wrapper = next((m for m in base.modules() if owner in m.children()), None)
+        is_wrapped = wrapper is not None and hasattr(wrapper, "language_model")
+        Stack(runners[-1], fast_path, products, watch, loss).install(
+            owner, wrapper if is_wrapped else None
+        )
+        summary = fast_path.summary() if fast_path else summary
     gather_into_shared_memory(model)
-    if not hasattr(base, "_shardq_optimized"):
-        _say_what_stays(base, bool(stacks))
-    base._shardq_optimized = Optimized(runners, loss, all_fused)
+    if not (runners or hasattr(base, "_shardq_optimized")):
+        warnings.warn(
+            f"shardq finds no transformer blocks in {type(base).__name__}, so all its activations "
+            "are kept.",
+            stacklevel=2,
+        )
+    base._shardq_optimized = Optimized(runners, loss, products, summary)
     return model
 
 
@@ -130,18 +138,19 @@ def _check(base: Any, activations: Any, compile: Any, compute: Any) -> None:
 
 
 def _stacks(base: nn.Module) -> list[tuple[Any, list[nn.Module]]]:
-    """Each list of blocks with the module that runs it, the largest first."""
+    """Each list of blocks with the module that runs it: the text model's, or the largest, first."""
     lists: dict[nn.Module, list[nn.Module]] = {}
     for parent, index in block_places(base):
         lists.setdefault(parent, []).append(parent[index])
     stacks = [(m, lists[child]) for m in base.modules() for child in m.children() if child in lists]
-    return sorted(stacks, key=lambda s: -sum(p.numel() for b in s[1] for p in b.parameters()))
+    stacks.sort(key=lambda stack: -sum(p.numel() for block in stack[1] for p in block.parameters()))
+    return sorted(stacks, key=lambda stack: family_of(stack[0]) is None)
 
 
-def _compiles(base: Any, wanted: bool | None, compute: str | None, all_fused: bool) -> bool:
+def _compiles(base: Any, wanted: bool | None, compute: str | None) -> bool:
     # Offloaded or not yet moved, the weights do not say where the model will run.
     gpu = torch.cuda.is_available() and has_triton(torch.device("cuda"), torch.bfloat16)
-    if wanted is False or (all_fused and gpu and base.dtype != torch.float32):
+    if wanted is False:
         return False
     if compute:
         if wanted:
@@ -158,42 +167,3 @@ def _drops(module: nn.Module) -> bool:
     return (isinstance(module, nn.Dropout) and module.p > 0) or any(
         type(r) is float and r > 0 for r in rates
     )
-
-
-def _say_what_stays(base: Any, has_blocks: bool) -> None:
-    if not has_blocks:
-        warnings.warn(
-            f"shardq finds no transformer blocks in {type(base).__name__}, so all its activations "
-            "are kept.",
-            stacklevel=3,
-        )
-    if attention.attention_name(base.config) == "sdpa":
-        warnings.warn(
-            f"shardq leaves attention in a {base.config.model_type} model to transformers, which "
-            "builds a mask for padded and packed batches.",
-            stacklevel=3,
-        )
-
-
-def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    runner, watch, loss = owner._shardq_stack
-    for block in runner.blocks:
-        if getattr(block, "gradient_checkpointing", False):  # Trainers turn it on by default.
-            block.gradient_checkpointing = False
-    if torch.compiler.is_compiling():
-        return args, kwargs
-    kwargs = by_keyword(owner, args, kwargs)
-    if owner.training:
-        drop_default_cache(owner, kwargs)
-    runner.gathers.prepare()
-    # Weights that stay gathered within a step look new, but cannot have changed.
-    if watch and (owner.training or torch.is_grad_enabled()) and not runner.gathers.held_over_bytes:
-        watch.forget_changed_weights()
-    call, maskless = loss and loss.running, False
-    if kwargs.get("use_cache") is False and not any(map(is_cache, kwargs.values())):
-        reads_padding = call is None or call.reads_padding
-        maskless = hasattr(owner, "config") and attention.replace_mask(
-            owner.config, kwargs, reads_padding, runner.settings.compile
-        )
-    runner.kind_of_pass = call is not None, maskless
-    return (), kwargs

@@ -7,6 +7,7 @@ for the length of the call. Modules, names and hooks stay as they were.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,11 +17,10 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
-from shardq._compat import experts_internals, torch_internals
+from shardq._compat import experts_internals, module_internals, torch_internals
+from shardq.hf.families.activations import activation_of_experts, gate_halves
 from shardq.hf.optimize.calls import has_stock_forward, replace_forward
-from shardq.hf.optimize.fused import activation_of
 from shardq.nn.experts import Experts, Stack, mix
 from shardq.nn.gate import Activation
 from shardq.nn.precision import autocast_off
@@ -41,6 +41,11 @@ class Layer(NamedTuple):
     experts: Any
 
 
+def _is_llama4(experts: nn.Module) -> bool:
+    """By name, which survives FSDP2's subclass and needs no import that could fail."""
+    return type(experts).__name__.endswith("Llama4TextExperts")
+
+
 def expert_layers(model: nn.Module) -> Iterator[Layer]:
     """The stacked experts that have transformers' common interface, and those of Llama 4."""
     for parent in model.modules():
@@ -51,7 +56,7 @@ def expert_layers(model: nn.Module) -> Iterator[Layer]:
 def _layers_of(parent: nn.Module) -> Iterator[Layer]:
     for child in parent.children():
         experts = child.get_base_layer() if isinstance(child, ParamWrapper) else child
-        if isinstance(experts, Llama4TextExperts) or {"has_gate", "config"} <= vars(experts).keys():
+        if _is_llama4(experts) or {"has_gate", "config"} <= vars(experts).keys():
             yield Layer(parent, child, experts)
 
 
@@ -60,11 +65,16 @@ def stack_names(experts: nn.Module) -> tuple[str, ...]:
 
 
 def watch_choices(experts: nn.Module) -> dict[str, Tensor]:
-    """A dictionary in which each call of `experts` leaves its "choices", CUDA graphs or not."""
+    """A dictionary in which each call of `experts` leaves its "choices"."""
     if _NOTES not in vars(experts):
         vars(experts)[_NOTES] = {}
         experts.register_forward_pre_hook(_note_choices)
     return vars(experts)[_NOTES]
+
+
+def notes_of(experts: nn.Module) -> dict[str, Tensor] | None:
+    """That dictionary, if anyone watches."""
+    return vars(experts).get(_NOTES)
 
 
 @torch.compiler.disable
@@ -81,16 +91,30 @@ def use_grouped_experts_(model: nn.Module, insist: bool = False) -> None:
     for parent, _, experts in list(expert_layers(model)):
         if not _is_packed(experts):
             continue
-        if not isinstance(experts, Llama4TextExperts):
+        if not _is_llama4(experts):
             if insist or experts_internals.implementation_of(experts) in _DEFAULTS:
                 experts_internals.set_implementation(experts, IMPLEMENTATION)
-        elif isinstance(parent, Llama4TextMoe) and all(map(has_stock_forward, (parent, experts))):
+        elif type(parent).__name__ == "Llama4TextMoe" and all(
+            map(has_stock_forward, (parent, experts))
+        ):
             replace_forward(parent, _llama4_layer)
             replace_forward(experts, _llama4_experts)
-        if "_shardq_activation" not in vars(experts):
-            experts._shardq_activation = _fused_activation(experts)
+        if _adopt_wrappers not in module_internals.hooks_of(parent):
             parent.register_forward_pre_hook(_adopt_wrappers)
         _adopt_wrappers(parent)
+
+
+def unshare_config_(model: Any) -> None:
+    """Before experts are switched in the config, which other models may have been built from."""
+    switched = (
+        experts_internals.implementation_of(experts) in _DEFAULTS
+        for *_, experts in expert_layers(model)
+        if _is_packed(experts) and not _is_llama4(experts)
+    )
+    if any(switched):
+        copies: dict[int, Any] = {}
+        for own in (vars(module) for module in model.modules() if "config" in vars(module)):
+            own["config"] = copy.deepcopy(own["config"], copies)
 
 
 def _is_packed(experts: nn.Module) -> bool:
@@ -101,21 +125,13 @@ def _is_packed(experts: nn.Module) -> bool:
 
 def _is_ours(experts: Any) -> bool:
     """Asked in every call, since weights get dequantized and implementations switched."""
-    if isinstance(experts, Llama4TextExperts):
+    if _is_llama4(experts):
         chosen = getattr(experts.forward, "__func__", None) is _llama4_experts
     else:
         chosen = experts_internals.implementation_of(experts) == IMPLEMENTATION
     if not chosen or torch_internals.transforms_active() or not _is_packed(experts):
         return False
     return stays(experts) or not isinstance(experts.down_proj, DTensor)
-
-
-def _fused_activation(experts: Any) -> Any:
-    halves = isinstance(experts, Llama4TextExperts) or (
-        experts.has_gate and experts_internals.has_default_gate(experts)
-    )
-    is_module = isinstance(getattr(experts, "act_fn", None), nn.Module)
-    return activation_of(experts.act_fn) if halves and is_module else None
 
 
 def _adopt_wrappers(parent: nn.Module, args: Any = ()) -> None:
@@ -176,27 +192,22 @@ def _stack(experts: Any, name: str, own: range | None, dtype: torch.dtype) -> St
 
 
 def _activation(experts: Any) -> Activation | Callable[[Tensor], Tensor]:
-    if isinstance(experts, Llama4TextExperts):
-        stock: Callable[[Tensor], Tensor] = partial(_gate_halves, experts.act_fn)
+    if _is_llama4(experts):
+        stock: Callable[[Tensor], Tensor] = partial(gate_halves, experts.act_fn)
     else:
         stock = experts_internals.gate_of(experts) if experts.has_gate else experts.act_fn
-    name = vars(experts).get("_shardq_activation")
-    return stock if name is None or torch_internals.has_hooks(experts.act_fn) else name
-
-
-def _gate_halves(function: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
-    gate, up = joined.chunk(2, -1)
-    return function(gate) * up
+    function = getattr(experts, "act_fn", None)
+    is_hooked = isinstance(function, nn.Module) and module_internals.hooks_of(function)
+    return stock if is_hooked else activation_of_experts(experts) or stock
 
 
 def _describe(experts: Any, own: range | None, dtype: torch.dtype) -> Experts:
     first, last = (_stack(experts, name, own, dtype) for name in stack_names(experts))
-    if isinstance(experts, Llama4TextExperts):
+    if _is_llama4(experts):
         return Experts(first, _activation(experts), last, "input")
     norm = experts_internals.norm_of(experts)
     if norm is None:
-        weighted: Any = "middle" if last.bias is None else "output"
-        return Experts(first, _activation(experts), last, weighted)
+        return Experts(first, _activation(experts), last, "middle")
     start = 0 if own is None else own.start
     return Experts(first, _activation(experts), last, "output", lambda x, e: norm(x, e + start))
 
@@ -248,52 +259,3 @@ def _llama4_layer(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     choices = logits.topk(layer.top_k, 1).indices
     shared = layer.shared_expert(tokens)
     return shared + layer.experts(tokens, choices, scores.gather(1, choices)), logits
-
-
-class Described(NamedTuple):
-    """All that a call of a layer's experts depends on, besides its arguments."""
-
-    settings: list[Any]
-    holders: list[dict[str, Any]]  # The dictionaries with the tensors that it reads.
-    notes: list[dict[str, Tensor]]  # Those in which it leaves tensors.
-
-
-def describe_experts(outermost: Any) -> Described | None:
-    """None unless the call runs only our kernels, waits for nothing and has no others' hooks."""
-    found = Described([], [], [vars(outermost)[_NOTES]] if _NOTES in vars(outermost) else [])
-    experts = outermost
-    while isinstance(experts, ParamWrapper):
-        if not _is_plain(experts, _lend_factors) or experts.merged:
-            return None
-        active = () if experts.disable_adapters else experts.active_adapters
-        for name in (name for name in active if name in experts.lora_A):
-            if experts.parameter_name not in stack_names(experts.get_base_layer()):
-                return None
-            found.settings.append((experts.parameter_name, experts.scaling[name]))
-            factors = experts.lora_A[name], experts.lora_B[name]
-            found.holders.extend(map(torch_internals.parameters_of, factors))
-        experts = experts.base_layer
-    if not (_is_plain(experts, None) and _is_ours(experts)) or stays(experts):
-        return None
-    activation, own = _activation(experts), torch_internals.parameters_of(experts)
-    if not isinstance(activation, str) or experts_internals.norm_of(experts):
-        return None
-    found.settings.append((activation, vars(experts).get("is_transposed")))
-    found.settings.extend((own[name]._format, own[name]._form) for name in stack_names(experts))
-    found.holders.append(own)
-    return found
-
-
-def _is_plain(module: nn.Module, forward: Any) -> bool:
-    """Whether `forward` has replaced the module's own, or with None nothing has."""
-    replaced = vars(module).get("forward")
-    return getattr(replaced, "__func__", replaced) is forward and not torch_internals.has_hooks(
-        module, besides=_note_choices
-    )
-
-
-def describe_mixture(layer: nn.Module) -> Described | None:
-    """The same for the layer that holds the experts."""
-    if "forward" in vars(layer) or torch_internals.has_hooks(layer, besides=_adopt_wrappers):
-        return None
-    return describe_experts(layer.experts)

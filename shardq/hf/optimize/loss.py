@@ -22,7 +22,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from shardq._compat import torch_internals
+from shardq._compat import module_internals, torch_internals
 from shardq.hf import tree
 from shardq.hf.optimize.calls import (
     by_keyword,
@@ -38,9 +38,13 @@ _IGNORED = -100
 _REACH = 1000.0
 
 
-def rule_of(config: Any) -> LogitRule:
+def rule_of(model: Any) -> LogitRule:
+    """Some models copy a setting from their config when they are built, and then read the copy."""
+    config = model.config.get_text_config()
+
     def setting(*names: str) -> Any:
-        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+        values = (vars(model).get(name, getattr(config, name, None)) for name in names)
+        return next(filter(None, values), None)
 
     scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
     cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -58,16 +62,19 @@ def _linears_of(head: nn.Module | None) -> list[Any]:
     plain = all(
         isinstance(layer, nn.Linear)
         and tree.plain_class(layer) is nn.Linear
-        and ("forward" not in vars(layer) or hasattr(layer, "_shardq_fused"))
+        and ("forward" not in vars(layer) or hasattr(layer, "_shardq_products"))
         for layer in layers
     )
     return layers if plain else []
 
 
+def _is_machinery(hook: Any) -> bool:
+    """Whether a hook is part of how the model runs, and not the user's."""
+    return module_internals.source_of(hook).startswith(("torch.", "shardq.", "accelerate."))
+
+
 def _has_foreign_hook(layer: nn.Module) -> bool:
-    hooks = (getattr(hook, "func", hook) for hook in torch_internals.forward_hooks_of(layer))
-    ours = ("torch.distributed", "shardq")
-    return not all(getattr(hook, "__module__", "").startswith(ours) for hook in hooks)
+    return not all(map(_is_machinery, torch_internals.forward_hooks_of(layer)))
 
 
 def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
@@ -78,14 +85,12 @@ def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
     return targets, ignored
 
 
-def _reads_padding(kwargs: dict[str, Any]) -> bool:
-    """Whether the loss or the other outputs depend on what padded positions compute."""
-    mask, (targets, ignored) = kwargs.get("attention_mask"), _targets_of(kwargs)
-    if not isinstance(mask, Tensor) or mask.shape != targets.shape:
-        return mask is not None
-    if kwargs.get("output_hidden_states"):
-        return True
-    return bool(((targets != ignored) & (mask.to(targets.device) == 0)).any())
+def _is_packed(kwargs: dict[str, Any]) -> bool:
+    """Whether positions restart. transformers keeps such samples apart only without a cache."""
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.dim() != 2 or kwargs.get("attention_mask") is not None:
+        return False
+    return bool((positions.diff() != 1).any())
 
 
 class _Call:
@@ -99,7 +104,7 @@ class _Call:
         loss_of: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.loss_of = loss_of
-        self.reach, self.reads_padding = reach, _reads_padding(kwargs)
+        self.reach = reach
         self.kwargs, self.labels, self.rule = kwargs, kwargs["labels"], rule
         targets, ignored = _targets_of(kwargs)
         # Found now, since it waits for the GPU, which has nothing queued yet.
@@ -161,9 +166,9 @@ class _Call:
 
 class ChunkedLoss:
     def __init__(self, model: Any) -> None:
-        self.rule = rule_of(model.config.get_text_config())
-        self.serves: bool | None = None  # Known after the first call with labels.
+        self.serves: dict[LogitRule, bool] = {}  # Known after the first call with labels.
         self.running: _Call | None = None
+        self.scored: Tensor | None = None  # During a call with labels, the positions with a target.
         self._warned = False
         self._inner = vars(model).get("forward")
 
@@ -175,21 +180,30 @@ class ChunkedLoss:
         if args:
             kwargs = by_keyword(model, args, kwargs)
         labels = kwargs.get("labels")
-        if labels is not None or model.training:
-            drop_default_cache(model, kwargs)
-        if labels is None:
-            return stock(**kwargs)
-        kept = kwargs.get("logits_to_keep")
-        if (
-            not (torch.is_grad_enabled() if skip_logits is None else skip_logits)
-            or torch.compiler.is_compiling()
-            or isinstance(kept, Tensor)
-            or kept
-            or not self._can_serve(model, stock, labels.device)
+        # In evaluation, a caller may carry the cache from one piece of a text to the next.
+        if model.training or (
+            labels is not None and (torch.is_grad_enabled() or _is_packed(kwargs))
         ):
+            drop_default_cache(model, kwargs)
+        if labels is None or torch.compiler.is_compiling():
             return stock(**kwargs)
+        kept, rule = kwargs.get("logits_to_keep"), rule_of(model)
+        is_chunked = (
+            (torch.is_grad_enabled() if skip_logits is None else skip_logits)
+            and not (isinstance(kept, Tensor) or kept)
+            and self._can_serve(model, stock, rule, labels.device)
+        )
+        targets, ignored = _targets_of(kwargs)
+        self.scored = targets != ignored
+        try:
+            if not is_chunked:
+                return stock(**kwargs)
+            return self._run(model, stock, _Call(kwargs, rule, loss_of=loss_of))
+        finally:
+            self.scored = self.running = None
 
-        call = _Call(kwargs, self.rule, loss_of=loss_of)
+    def _run(self, model: Any, stock: Any, call: _Call) -> Any:
+        kwargs = call.kwargs
         words = _linears_of(model.get_output_embeddings())[0].out_features
         if len(wrong := call.targets[(call.targets < 0) | (call.targets >= words)]):
             raise ValueError(
@@ -197,10 +211,7 @@ class ChunkedLoss:
                 f"Use {_targets_of(kwargs)[1]} for positions with no loss."
             )
         self.running = call
-        try:
-            output = call.run(model, stock)
-        finally:
-            self.running = None
+        output = call.run(model, stock)
         if not call.went_as_planned():
             raise RuntimeError(
                 f"{type(model).__name__} changed the labels or ran its head in a way that the "
@@ -210,7 +221,7 @@ class ChunkedLoss:
             return tuple(None if name == "logits" else value for name, value in output.items())
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
-    def _can_serve(self, model: Any, stock: Any, device: torch.device) -> bool:
+    def _can_serve(self, model: Any, stock: Any, rule: LogitRule, device: torch.device) -> bool:
         head = model.get_output_embeddings()
         if not _linears_of(head):
             return self._give_way("its output head is not a plain linear layer")
@@ -218,9 +229,11 @@ class ChunkedLoss:
             return self._give_way("a hook reads its output head's logits")
         if model.loss_function is not ForCausalLMLoss:
             return self._give_way("it has a loss function of its own")
-        if self.serves is None:
-            self.serves = self._probe(model, stock, device)
-        return self.serves or self._give_way("it reworks its logits or labels in a way of its own")
+        if rule not in self.serves:
+            with module_internals.only_hooks(model, _is_machinery):
+                self.serves[rule] = self._probe(model, stock, rule, device)
+        reason = "it reworks its logits or labels in a way of its own"
+        return self.serves[rule] or self._give_way(reason)
 
     def _give_way(self, reason: str) -> bool:
         if not self._warned:
@@ -232,12 +245,12 @@ class ChunkedLoss:
         return False
 
     @torch.no_grad()
-    def _probe(self, model: Any, stock: Any, device: torch.device) -> bool:
+    def _probe(self, model: Any, stock: Any, rule: LogitRule, device: torch.device) -> bool:
         """Whether the model does to made-up logits just what `rule` says, and scores no more."""
         tokens, losses = torch.tensor([[1, 2]], device=device), []
         inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
         for reach in (_REACH, 1.0):
-            call = _Call(inputs, self.rule, reach)
+            call = _Call(inputs, rule, reach)
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 try:
                     losses.append(call.run(model, stock).loss)
@@ -246,7 +259,7 @@ class ChunkedLoss:
                 except (ValueError, RuntimeError, IndexError, TypeError):
                     return False  # It works on the logits itself, and one position does not fit.
             if not call.went_as_planned() or not torch.allclose(
-                call.reworked[0].float(), self.rule.apply(call.made_up), rtol=1e-4, atol=1e-6
+                call.reworked[0].float(), rule.apply(call.made_up), rtol=1e-4, atol=1e-6
             ):
                 return False
         # A term such as a z-loss would differ by far more than rounding can.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +18,48 @@ ROTATION = 64
 # Keeps the scale of an all-zero vector invertible.
 SMALLEST_PEAK = 1e-30
 _SOFTMAX_ELEMENTS = 1 << 24
+# A chunk of attention's scores has a multiple of this many keys.
+KEY_STEP = 64
+# Of a float32's mantissa, by each 16-bit type.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+# Irrational shares of 2**16, which spread thresholds evenly: for a row, 8 columns, and one column.
+DITHER_STEPS = (49471, 37345, 40503)
 
 
-class HeadNorms(NamedTuple):
-    """An RMS norm of each query and key head, which multiplies by `offset + weight`."""
+class Heads(NamedTuple):
+    """Where some heads lie among a matrix's columns, and what is done to them."""
 
-    query: Tensor
-    key: Tensor
-    epsilon: float
-    offset: float
+    start: int
+    count: int
+    size: int
+    stride: int  # From one head's first column to the next's.
+    # Which values rotate into each other: "halves" of the rotary part, or "pairs" of neighbours.
+    rotary: str | None = None
+    rotates_end: bool = False  # If only a part of a head rotates, which one.
+    # An RMS norm before that: its epsilon, and what it adds to its weight, if it has one.
+    norm: tuple[float, float] | None = None
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation, `gate * sigmoid(alpha * gate) * (up + 1)`. Gate and up alternate."""
+
+    alpha: float
+    limit: float
+
+
+def dithered(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round a float32 matrix up or down, as often as makes it right on average.
+
+    The threshold follows from an element's place, so every pass gets the same result.
+    """
+    if dtype not in DROPPED_BITS:
+        return values.to(dtype)
+    row, column = (torch.arange(n, dtype=torch.int32, device=values.device) for n in values.shape)
+    by_row, by_span, by_column = DITHER_STEPS
+    dither = (row[:, None] * by_row + column // 8 * by_span) ^ (column % 8 * by_column)
+    bits = DROPPED_BITS[dtype]
+    rounded = (values.view(torch.int32) + ((dither & 0xFFFF) >> 16 - bits)) & (-1 << bits)
+    return rounded.view(torch.float32).to(dtype)
 
 
 def decode_merged(
@@ -36,12 +70,14 @@ def decode_merged(
     scale: float,
     out: Tensor,
 ) -> None:
-    """Write `weight + scale * up @ down` to `out`."""
-    if down is None or up is None:
-        out.copy_(ops.dequantize(packed, fmt, out.dtype))
-        return
-    weight = ops.dequantize(packed, fmt, torch.float32)
-    out.copy_(weight.addmm_(up.float(), down.float(), alpha=scale))
+    """Write `weight + scale * up @ down` to `out`. A zero update leaves the decoded weight."""
+    weight = ops.dequantize(packed, fmt, out.dtype)
+    if down is not None and up is not None:
+        wide = torch.promote_types(out.dtype, torch.float32)
+        weight = dithered(
+            weight.to(wide).addmm_(up.to(wide), down.to(wide), alpha=scale), out.dtype
+        )
+    out.copy_(weight)
 
 
 @functools.cache
@@ -104,13 +140,28 @@ def _activate(gate: Tensor, activation: str) -> Tensor:
     return F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
 
 
-def gate_forward(joined: Tensor, activation: str) -> Tensor:
+def _clamped(joined: Tensor, activation: ClampedSwiglu) -> tuple[Tensor, ...]:
+    """The gate, its sigmoid, and the other factor."""
+    (alpha, limit), values = activation, joined.float()
+    gate, up = values[..., ::2].clamp(max=limit), values[..., 1::2].clamp(-limit, limit)
+    return gate, torch.sigmoid(alpha * gate), up + 1
+
+
+def gate_forward(joined: Tensor, activation: str | ClampedSwiglu) -> Tensor:
     """`activation(gate) * up`, for the two halves of the last dimension."""
+    if isinstance(activation, ClampedSwiglu):
+        gate, opening, up = _clamped(joined, activation)
+        return (gate * opening * up).to(joined.dtype)
     gate, up = joined.float().chunk(2, -1)
     return _activate(gate, activation).mul_(up).to(joined.dtype)
 
 
-def gate_backward(joined: Tensor, grad: Tensor, activation: str) -> Tensor:
+def gate_backward(joined: Tensor, grad: Tensor, activation: str | ClampedSwiglu) -> Tensor:
+    if isinstance(activation, ClampedSwiglu):
+        (alpha, limit), (gate, opening, up) = activation, _clamped(joined, activation)
+        slope = up * (1 + alpha * gate * (1 - opening)) * (joined[..., ::2] <= limit)
+        slopes = torch.stack([slope, gate * (joined[..., 1::2].abs() <= limit)], -1)
+        return (slopes * (grad * opening)[..., None]).flatten(-2).to(joined.dtype)
     gate, up = joined.float().chunk(2, -1)
     if activation == "silu":
         grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
@@ -119,26 +170,16 @@ def gate_backward(joined: Tensor, grad: Tensor, activation: str) -> Tensor:
     return torch.cat([grad_gate, grad * _activate(gate, activation)], -1).to(joined.dtype)
 
 
-def weighted_gate_forward(joined: Tensor, shares: Tensor, activation: str) -> Tensor:
+def weighted_gate_forward(joined: Tensor, shares: Tensor, activation: Any) -> Tensor:
     """`gate_forward` of a matrix, times a column of `shares`."""
     return gate_forward(joined.float(), activation).mul_(shares).to(joined.dtype)
 
 
 def weighted_gate_backward(
-    joined: Tensor, shares: Tensor, grad: Tensor, activation: str
+    joined: Tensor, shares: Tensor, grad: Tensor, activation: Any
 ) -> tuple[Tensor, Tensor]:
     grad_shares = gate_forward(joined.float(), activation).mul_(grad).sum(1, keepdim=True)
     return gate_backward(joined, grad.float() * shares, activation), grad_shares.to(shares.dtype)
-
-
-def _swap_halves(heads: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    return torch.cat([-second, first], -1)
-
-
-def _split(joined: Tensor, counts: tuple[int, int]) -> tuple[Tensor, ...]:
-    sizes = [counts[0], counts[1], counts[1]]
-    return joined.float().unflatten(-1, (sum(sizes), -1)).split(sizes, -2)
 
 
 def _inverse_rms(values: Tensor, epsilon: float) -> Tensor:
@@ -165,34 +206,118 @@ def norm_backward(
     return (grad if addend is None else grad + addend).to(input.dtype)
 
 
-def heads_forward(
-    joined: Tensor, cos: Tensor, sin: Tensor, counts: tuple[int, int], norms: HeadNorms | None
-) -> tuple[Tensor, ...]:
-    """Cut (batch, length, features) into query, key and value heads; norm and turn the first two.
+def _heads_of(matrix: Tensor, heads: Heads) -> Tensor:
+    return matrix[:, heads.start :].unfold(1, heads.size, heads.stride)[:, : heads.count]
 
-    `counts` are the numbers of query and of key heads. `cos` and `sin` are (batch or 1, length,
-    head size). The results are (batch, length, heads, head size).
+
+def _rotated_heads(values: Tensor, heads: Heads, cos: Tensor, sin: Tensor) -> Tensor:
+    width, cos, sin = 2 * cos.shape[1], cos[:, None], sin[:, None]
+    result = values.clone()
+    part = result[..., -width:] if heads.rotates_end else result[..., :width]
+    first, second = (
+        part.chunk(2, -1) if heads.rotary == "halves" else (part[..., ::2], part[..., 1::2])
+    )
+    rotated = first * cos - second * sin, second * cos + first * sin
+    first.copy_(rotated[0]), second.copy_(rotated[1])
+    return result
+
+
+def _head_weight(weight: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_zeros(()) if weight is None else weight
+
+
+def heads_forward(joined: Tensor, heads: Heads, weight: Any, cos: Any, sin: Any) -> Tensor:
+    """Some of a matrix's columns as (tokens, heads, size), normed and then rotated.
+
+    `cos` and `sin` are (tokens, half of the rotary width).
     """
-    *turned, value = _split(joined, counts)
-    for index, heads in enumerate(turned):
-        if norms is not None:
-            heads = norm_forward(heads, norms[:2][index], norms[2:])[0]
-        turned[index] = heads * cos.unsqueeze(2) + _swap_halves(heads) * sin.unsqueeze(2)
-    return tuple(heads.to(joined.dtype, copy=True).contiguous() for heads in (*turned, value))
+    values = _heads_of(joined, heads).float()
+    if heads.norm:
+        values = norm_forward(values, _head_weight(weight, values), heads.norm)[0]
+    if heads.rotary:
+        values = _rotated_heads(values, heads, cos, sin)
+    return joined.new_empty(values.shape).copy_(values)
 
 
 def heads_backward(
-    grads: tuple[Tensor, ...], cos: Tensor, sin: Tensor, joined: Any, norms: HeadNorms | None
-) -> Tensor:
-    """The gradient of `joined`, whose values are needed only with `norms`."""
-    *turned, value = (grad.float() for grad in grads)
-    for index, grad in enumerate(turned):
-        grad = grad * cos.unsqueeze(2) - _swap_halves(grad * sin.unsqueeze(2))
-        if norms is not None:
-            heads = _split(joined, (grads[0].shape[2], grads[1].shape[2]))[index]
-            grad = norm_backward(heads, norms[:2][index], norms[2:], grad)
-        turned[index] = grad
-    return torch.cat([*turned, value], 2).flatten(2).to(grads[0].dtype)
+    joined: Any, heads: Heads, weight: Any, cos: Any, sin: Any, grad: Tensor, add: bool, out: Tensor
+) -> None:
+    """Write or `add` the gradient of those columns to `out`. Only a norm needs `joined`."""
+    grad, target = grad.float(), _heads_of(out, heads)
+    if heads.rotary:
+        grad = _rotated_heads(grad, heads, cos, -sin)
+    if heads.norm:
+        values = _heads_of(joined, heads).float()
+        grad = norm_backward(values, _head_weight(weight, values), heads.norm, grad)
+    target.copy_(grad + target if add else grad)
+
+
+def _earlier_tokens(input: Tensor, count: int, firsts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each tap, every token's input, and whether that lies in the token's sample."""
+    age = (torch.arange(len(input), device=input.device) - firsts)[:, None]
+    padded = F.pad(input.float(), (0, 0, count - 1, 0))
+    return ((padded[tap : tap + len(input)], age >= count - 1 - tap) for tap in range(count))
+
+
+def _convolved(input: Tensor, taps: Tensor, firsts: Tensor) -> Any:
+    terms = zip(_earlier_tokens(input, len(taps), firsts), taps, strict=True)
+    return sum(values * seen * tap for (values, seen), tap in terms)
+
+
+def convolve_forward(input: Tensor, taps: Tensor, firsts: Tensor) -> Tensor:
+    """SiLU of each channel's causal convolution. The last row of `taps` is for the token itself.
+
+    `firsts` holds the first token of each token's sample.
+    """
+    return F.silu(_convolved(input, taps, firsts)).to(input.dtype)
+
+
+def convolve_backward(input: Tensor, taps: Tensor, firsts: Tensor, grad: Tensor) -> Tensor:
+    grad = torch.ops.aten.silu_backward(grad.float(), _convolved(input, taps, firsts))
+    padded = grad.new_zeros(len(taps) - 1 + len(input), input.shape[1])
+    for tap, (_, seen) in enumerate(_earlier_tokens(input, len(taps), firsts)):
+        padded[tap : tap + len(input)] += grad * seen * taps[tap]
+    return padded[len(taps) - 1 :].to(input.dtype)
+
+
+def _masked_scores(logits: Tensor, earliest: Tensor, scale: float, cap: float | None) -> Any:
+    """The scores, and their slope by the logits."""
+    keys = torch.arange(logits.shape[2], device=logits.device)
+    seen = (keys >= earliest[:, None]) & (keys <= keys[-len(earliest) :, None])
+    scores, slope = logits * scale, scale
+    if cap:
+        squashed = torch.tanh(scores / cap)
+        scores, slope = squashed * cap, scale * (1 - squashed.square())  # type: ignore[assignment]
+    seen = seen.repeat_interleave(logits.shape[1] // len(earliest), 0)
+    return scores.masked_fill_(~seen, -torch.inf), slope
+
+
+def attention_softmax(
+    logits: Tensor, earliest: Tensor, scale: float, cap: float | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The weights and log-sum-exp of float32 `logits` of shape (key heads, queries x group, keys).
+
+    A query sees the keys from its `earliest` to its own, and the last query's own is the last.
+    """
+    scores = _masked_scores(logits, earliest, scale, cap)[0]
+    lse = scores.logsumexp(2)
+    return scores.sub_(lse[..., None]).exp_().to(dtype), lse
+
+
+def attention_softmax_backward(
+    logits: Tensor,
+    earliest: Tensor,
+    scale: float,
+    cap: float | None,
+    dtype: torch.dtype,
+    grad_weights: Tensor,
+    lse: Tensor,
+    along: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The weights again, and the logits' gradient. `along` is `weights . grad_weights`."""
+    scores, slope = _masked_scores(logits, earliest, scale, cap)
+    weights = scores.sub_(lse[..., None]).exp_()
+    return weights.to(dtype), (weights * (grad_weights - along[..., None]) * slope).to(dtype)
 
 
 def log_softmax_at(

@@ -1,5 +1,7 @@
 """Triton twins of `kernels/step/reference.py`, for 16-bit tensors on sm_80 and later."""
 
+from shardq.kernels.triton.step.attention import attention_softmax, attention_softmax_backward
+from shardq.kernels.triton.step.convolution import convolve_backward, convolve_forward
 from shardq.kernels.triton.step.gate import (
     gate_backward,
     gate_forward,
@@ -14,6 +16,10 @@ from shardq.kernels.triton.step.norm import norm_backward, norm_forward
 from shardq.kernels.triton.step.softmax import log_softmax_at
 
 __all__ = [
+    "attention_softmax",
+    "attention_softmax_backward",
+    "convolve_backward",
+    "convolve_forward",
     "decode_merged",
     "decode_to_int8",
     "gate_backward",

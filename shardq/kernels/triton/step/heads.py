@@ -1,4 +1,4 @@
-"""From one projection's output to query, key and value heads with rotary positions, and back."""
+"""From some of a projection's columns to heads that are normed and rotated, and back."""
 
 from __future__ import annotations
 
@@ -10,135 +10,162 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardq.kernels.step.reference import HeadNorms
+from shardq.kernels.step.reference import Heads
 from shardq.kernels.triton.launch import Kernel, aligned
 
-# Heads in a program.
-_HEADS = 8
+# Values in a program.
+_TILE = 1024
 
 
 @triton.jit
-def _load_halves(pointer, live, SIZE: tl.constexpr):
-    first, second = tl.load(pointer, live, 0.0), tl.load(pointer + SIZE // 2, live, 0.0)
-    return first.to(tl.float32), second.to(tl.float32)
+def _columns(WIDTH: tl.constexpr, HEADS: tl.constexpr):
+    """With every head spelled out, all loads get one layout and need no shared memory."""
+    tile: tl.constexpr = triton.next_power_of_2(WIDTH + (WIDTH == 0))
+    return tl.broadcast_to(tl.arange(0, tile)[None, :], (HEADS, tile))
 
 
 @triton.jit
-def _mean(first, second, SIZE: tl.constexpr):
-    return tl.sum(first + second, 1, keep_dims=True) / SIZE
+def _load(start, live, WIDTH: tl.constexpr, HEADS: tl.constexpr):
+    column = _columns(WIDTH, HEADS)
+    return tl.load(start + column, live & (column < WIDTH), 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["positions"])
+@triton.jit
+def _store(start, values, live, WIDTH: tl.constexpr, HEADS: tl.constexpr, ADD: tl.constexpr):
+    column = _columns(WIDTH, HEADS)
+    if ADD:
+        values += _load(start, live, WIDTH, HEADS)
+    tl.store(start + column, values, live & (column < WIDTH))
+
+
+@triton.jit
+def _load_head(start, live, CUT: tl.constexpr, HEADS: tl.constexpr):
+    """The first and the second value of each pair, and the values that are in none.
+
+    CUT holds the number of pairs, where they start, whether a pair's values are neighbours, the
+    number of other values, and where those start.
+    """
+    if CUT[2]:
+        both = _load(start + CUT[1], live, 2 * CUT[0], HEADS)
+        first, second = tl.split(tl.reshape(both, (HEADS, triton.next_power_of_2(CUT[0]), 2)))
+    else:
+        first = _load(start + CUT[1], live, CUT[0], HEADS)
+        second = _load(start + CUT[1] + CUT[0], live, CUT[0], HEADS)
+    rest = (
+        _load(start + CUT[4], live, CUT[3], HEADS) if CUT[3] else tl.zeros((HEADS, 1), tl.float32)
+    )
+    return first, second, rest
+
+
+@triton.jit
+def _mean(first, second, rest, SIZE: tl.constexpr):
+    return (tl.sum(first + second, 1, keep_dims=True) + tl.sum(rest, 1, keep_dims=True)) / SIZE
+
+
+@triton.jit(do_not_specialize=["unused"])
 def heads_kernel(
     joined,
     joined_grad,
-    query,
-    key,
-    value,
+    apart,
+    weight,
     cos,
     sin,
-    query_norm,
-    key_norm,
-    positions,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    unused,
+    WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    COUNT: tl.constexpr,
     SIZE: tl.constexpr,
-    EPSILON: tl.constexpr,
-    OFFSET: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CUT: tl.constexpr,
+    ROTATE: tl.constexpr,
+    NORM: tl.constexpr,
+    WEIGHT: tl.constexpr,
     BACKWARD: tl.constexpr,
+    ADD: tl.constexpr,
     HEADS: tl.constexpr,
-    HALF: tl.constexpr,
 ):
-    """Backward reads gradients from `query`, `key` and `value`. EPSILON None means no norms."""
-    query_parts: tl.constexpr = (QUERIES + HEADS - 1) // HEADS
-    key_parts: tl.constexpr = (KEYS + HEADS - 1) // HEADS
-    token = (tl.program_id(0) // (query_parts + 2 * key_parts)).to(tl.int64)
-    part = tl.program_id(0) % (query_parts + 2 * key_parts)
-    is_query, turns = part < query_parts, part < query_parts + key_parts
-    count = tl.where(is_query, QUERIES, KEYS)
-    before = tl.where(is_query, 0, tl.where(turns, QUERIES, QUERIES + KEYS))
-    head = tl.where(is_query, part, (part - query_parts) % key_parts) * HEADS
-    head += tl.arange(0, HEADS)[:, None]
-    # With every head spelled out, all loads get one layout and need no shared memory.
-    column = tl.broadcast_to(tl.arange(0, HALF)[None, :], (HEADS, HALF))
-    inside = column < SIZE // 2
-    live = inside & (head < count)
-    in_joined = (token * (QUERIES + 2 * KEYS) + before + head) * SIZE + column
-    apart, norm = value, key_norm
-    if is_query:
-        apart, norm = query, query_norm
-    elif turns:
-        apart = key
-    apart += (token * count + head) * SIZE + column
+    """Forward writes the heads to `apart`, and backward reads their gradient there."""
+    parts: tl.constexpr = (COUNT + HEADS - 1) // HEADS
+    token = (tl.program_id(0) // parts).to(tl.int64)
+    head = tl.program_id(0) % parts * HEADS + tl.arange(0, HEADS)[:, None]
+    live, in_joined = head < COUNT, token * WIDTH + START + head * STRIDE
+    apart += (token * COUNT + head) * SIZE
 
-    first, second = _load_halves(apart if BACKWARD else joined + in_joined, live, SIZE)
-    if turns:
-        cos1, cos2 = _load_halves(cos + token % positions * SIZE + column, inside, SIZE)
-        sin1, sin2 = _load_halves(sin + token % positions * SIZE + column, inside, SIZE)
+    first, second, rest = _load_head(apart if BACKWARD else joined + in_joined, live, CUT, HEADS)
+    if ROTATE:
+        cosine = _load(cos + token * CUT[0], live, CUT[0], HEADS)
+        sine = _load(sin + token * CUT[0], live, CUT[0], HEADS)
         if BACKWARD:
-            first, second = first * cos1 + second * sin2, second * cos2 - first * sin1
-        if EPSILON is not None:
-            weight1, weight2 = _load_halves(norm + column, inside, SIZE)
-            raw1, raw2 = _load_halves(joined + in_joined, live, SIZE)
-            inverse = tl.rsqrt(_mean(raw1 * raw1, raw2 * raw2, SIZE) + EPSILON)
-            first, second = first * (weight1 + OFFSET), second * (weight2 + OFFSET)
-            if BACKWARD:
-                along = _mean(first * raw1, second * raw2, SIZE) * inverse * inverse
-                first, second = first - raw1 * along, second - raw2 * along
-            first, second = first * inverse, second * inverse
-        if not BACKWARD:
-            first, second = first * cos1 - second * sin1, second * cos2 + first * sin2
+            first, second = first * cosine + second * sine, second * cosine - first * sine
+    if NORM is not None:
+        raw1, raw2, raw3 = first, second, rest
+        if BACKWARD:
+            raw1, raw2, raw3 = _load_head(joined + in_joined, live, CUT, HEADS)
+        inverse = tl.rsqrt(_mean(raw1 * raw1, raw2 * raw2, raw3 * raw3, SIZE) + NORM[0])
+        if WEIGHT:
+            scale1, scale2, scale3 = _load_head(weight, live, CUT, HEADS)
+            first, second = first * (scale1 + NORM[1]), second * (scale2 + NORM[1])
+            rest *= scale3 + NORM[1]
+        else:
+            first, second, rest = first * NORM[1], second * NORM[1], rest * NORM[1]
+        if BACKWARD:
+            along = _mean(first * raw1, second * raw2, rest * raw3, SIZE) * inverse * inverse
+            first, second, rest = first - raw1 * along, second - raw2 * along, rest - raw3 * along
+        first, second, rest = first * inverse, second * inverse, rest * inverse
+    if ROTATE and not BACKWARD:
+        first, second = first * cosine - second * sine, second * cosine + first * sine
+
     target = joined_grad + in_joined if BACKWARD else apart
-    tl.store(target, first, live)
-    tl.store(target + SIZE // 2, second, live)
+    if CUT[2]:
+        _store(target + CUT[1], tl.interleave(first, second), live, 2 * CUT[0], HEADS, ADD)
+    else:
+        _store(target + CUT[1], first, live, CUT[0], HEADS, ADD)
+        _store(target + CUT[1] + CUT[0], second, live, CUT[0], HEADS, ADD)
+    if CUT[3]:
+        _store(target + CUT[4], rest, live, CUT[3], HEADS, ADD)
 
 
 @functools.cache
 def plan(
-    counts: tuple[int, int], size: int, norm: Any, backward: bool, device: torch.device, *_: Any
+    width: int, heads: Heads, pairs: int, modes: tuple[bool, ...], device: torch.device, *_: Any
 ) -> tuple[Kernel, int]:
-    """The kernel, and its programs for each token. The last arguments are the dtypes."""
-    constants = {"QUERIES": counts[0], "KEYS": counts[1], "SIZE": size}
-    constants |= {"EPSILON": norm[0], "OFFSET": norm[1], "BACKWARD": backward, "HEADS": _HEADS}
-    constants["HALF"] = triton.next_power_of_2(size // 2)
-    parts = triton.cdiv(counts[0], _HEADS) + 2 * triton.cdiv(counts[1], _HEADS)
-    return Kernel(heads_kernel, device, constants, num_warps=2), parts
+    """The kernel, and its programs for each token. The last arguments are the dtypes.
+
+    `modes` say whether the norm has a weight, whether this is backward, and whether it adds.
+    """
+    rest = heads.size - 2 * pairs
+    starts = (rest, 0) if heads.rotates_end else (0, 2 * pairs)
+    together = min(_TILE // triton.next_power_of_2(heads.size), triton.next_power_of_2(heads.count))
+    constants = dict(
+        zip(("WIDTH", "START", "COUNT", "SIZE", "STRIDE"), (width, *heads), strict=False)
+    )
+    constants["CUT"] = pairs, starts[0], heads.rotary == "pairs", rest, starts[1]
+    constants |= {"ROTATE": bool(heads.rotary), "NORM": heads.norm, "HEADS": max(together, 1)}
+    constants |= dict(zip(("WEIGHT", "BACKWARD", "ADD"), modes, strict=True))
+    kernel = Kernel(heads_kernel, device, constants, num_warps=2)
+    return kernel, triton.cdiv(heads.count, max(together, 1))
 
 
 def _launch(
-    joined: Tensor,
-    joined_grad: Tensor | None,
-    heads: tuple[Tensor, ...],
-    angles: tuple[Tensor, Tensor],
-    norms: HeadNorms | None,
+    joined: Tensor, out: Any, apart: Tensor, heads: Heads, add: bool, *lookups: Tensor | None
 ) -> None:
-    (batch, length, queries, size), backward = heads[0].shape, joined_grad is not None
-    lookups = (*map(aligned, angles), *map(aligned, norms[:2] if norms else angles))
-    kernel, parts = plan(
-        (queries, heads[1].shape[2]),
-        size,
-        norms[2:] if norms else (None, 0.0),
-        backward,
-        joined.device,
-        *(tensor.dtype for tensor in (joined, *lookups)),
-    )
-    tensors = (aligned(joined), heads[0] if joined_grad is None else joined_grad, *heads, *lookups)
-    kernel.launch((batch * length * parts, 1, 1), tensors, angles[0].numel() // size)
+    """`lookups` are the norm's weight, the cosines and the sines."""
+    pairs = lookups[1].shape[1] if heads.rotary else heads.size // 2  # type: ignore[union-attr]
+    read = [apart if tensor is None else aligned(tensor) for tensor in lookups]
+    modes = lookups[0] is not None, out is not None, add
+    dtypes = (tensor.dtype for tensor in (apart, *read))
+    kernel, parts = plan(joined.shape[1], heads, pairs, modes, apart.device, *dtypes)
+    tensors = aligned(joined), apart if out is None else out, apart, *read
+    kernel.launch((len(apart) * parts, 1, 1), tensors, 0)
 
 
-def heads_forward(
-    joined: Tensor, cos: Tensor, sin: Tensor, counts: tuple[int, int], norms: HeadNorms | None
-) -> tuple[Tensor, ...]:
-    (batch, length, _), size = joined.shape, cos.shape[-1]
-    heads = tuple(joined.new_empty(batch, length, count, size) for count in (*counts, counts[1]))
-    _launch(joined, None, heads, (cos, sin), norms)
-    return heads
+def heads_forward(joined: Tensor, heads: Heads, weight: Any, cos: Any, sin: Any) -> Tensor:
+    apart = joined.new_empty(len(joined), heads.count, heads.size)
+    _launch(joined, None, apart, heads, False, weight, cos, sin)
+    return apart
 
 
 def heads_backward(
-    grads: tuple[Tensor, ...], cos: Tensor, sin: Tensor, joined: Any, norms: HeadNorms | None
-) -> Tensor:
-    batch, length, queries, size = grads[0].shape
-    result = grads[0].new_empty(batch, length, (queries + 2 * grads[1].shape[2]) * size)
-    _launch(joined if norms else result, result, tuple(map(aligned, grads)), (cos, sin), norms)
-    return result
+    joined: Any, heads: Heads, weight: Any, cos: Any, sin: Any, grad: Tensor, add: bool, out: Tensor
+) -> None:
+    _launch(joined if heads.norm else out, out, aligned(grad), heads, add, weight, cos, sin)

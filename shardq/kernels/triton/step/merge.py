@@ -18,11 +18,13 @@ import triton.language as tl
 from torch import Tensor
 
 from shardq.format import RowFormat, ceil_div
+from shardq.kernels.step.reference import DITHER_STEPS
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
 from shardq.kernels.triton.step.tile import decode_spans
 
 # Rows, columns and warps of a program; tuned on an H100.
 TILE = (64, 64, 4)
+_BY_ROW, _BY_SPAN, _BY_COLUMN = map(tl.constexpr, DITHER_STEPS)
 
 
 @triton.jit
@@ -57,6 +59,19 @@ def _update(
     return tl.reshape(tl.permute(update, (3, 1, 0, 2, 5, 4, 6)), (HEIGHT * WIDTH // 8, 8))
 
 
+@triton.jit
+def _dithered(values, row, column, DTYPE: tl.constexpr):
+    """The reference's `dithered`, for spans of 8 that start at `row` and `column`."""
+    dropped: tl.constexpr = 16 if DTYPE == tl.bfloat16 else 13
+    of_span = ((row * _BY_ROW + column // 8 * _BY_SPAN) & 0xFFFF) >> 16 - dropped
+    of_column = (tl.arange(0, 8)[None, :] * _BY_COLUMN & 0xFFFF) >> 16 - dropped
+    bits = values.to(tl.int32, bitcast=True) + (of_span ^ of_column)
+    if DTYPE == tl.bfloat16:
+        return (bits >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        return (bits >> 13 << 13).to(tl.float32, bitcast=True).to(DTYPE)
+
+
 @triton.jit(do_not_specialize=["scale_bits"])
 def merge_kernel(
     packed,
@@ -83,7 +98,9 @@ def merge_kernel(
         update = _update(
             down, up, first_row, first_column, ROWS, columns, RANK, HEIGHT, WIDTH, dtype
         )
-        weight = tl.fma(update.to(tl.float32), scale_bits.to(tl.float32, bitcast=True), weight)
+        scale = scale_bits.to(tl.float32, bitcast=True)
+        weight = tl.fma(update.to(tl.float32), scale, weight.to(dtype).to(tl.float32))
+        weight = _dithered(weight, row, column, dtype)
 
     column += tl.arange(0, 8)[None, :]
     live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (column < columns))

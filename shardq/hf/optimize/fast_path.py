@@ -1,0 +1,193 @@
+"""Running a text model's layers as described blocks, on flat tokens with no mask.
+
+The model's own `forward` still runs. It is given a stand-in for the mask, so that it builds none,
+and a `Batch`, which it hands down to each layer with its other keywords.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardq._compat import module_internals, torch_internals
+from shardq._compat.transformers_internals import attention_name
+from shardq.hf.families import blocks
+from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
+from shardq.hf.families.table import family_of
+from shardq.hf.optimize import probe
+from shardq.hf.optimize.batch import Batch, NeedsMask, is_asked
+from shardq.hf.optimize.calls import by_keyword
+from shardq.hf.optimize.experts import notes_of
+from shardq.hf.optimize.linears import Products
+from shardq.nn.block.context import Output
+from shardq.nn.block.spec import Block, Mixture, Weights, products_of
+from shardq.tensor.nf4 import NF4Tensor
+from shardq.training.blocks import BlockRunner
+
+KEYWORD = "shardq_batch"
+# transformers' implementations of plain attention. Any other is the user's own, and may do more.
+_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_", "kernels-community/")
+
+
+class FastPath:
+    """For one stack of blocks. If it is `off`, that says why."""
+
+    def __init__(
+        self, owner: Any, layers: Sequence[nn.Module], products: Products, earlier: FastPath | None
+    ) -> None:
+        self._owner, self._products = owner, products
+        self._blocks: list[Any] = list(map(torch_internals.unwrap, layers))
+        self._said: set[str] = earlier._said if earlier else set()
+        kind = getattr(getattr(owner, "config", None), "model_type", type(owner).__name__)
+        self.family: Any = family_of(owner)
+        found = probe.confirm(self.family, owner) if self.family else None
+        self._classes: Any = found
+        self.off = None if isinstance(found, set) else found or f"it has no entry for {kind} models"
+
+    def summary(self) -> str:
+        """What runs here as things stand, in a few words. It also warns, once for each reason."""
+        if reason := self._obstacle():
+            self._warn("this model's blocks to transformers", reason)
+            return f"off: {reason}"
+        readers = [self._describe(index)[1] for index in range(len(self._blocks))]
+        called = {path for r in readers for path, part in r.called.items() if part.reason}
+        names = ", ".join(sorted({path.rpartition(".")[2] for path in called}))
+        return f"all {len(readers)} blocks" + (f", but not their {names}" if names else "")
+
+    def _warn(self, what: str, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            warnings.warn(f"shardq leaves {what}, off its fast path: {reason}.", stacklevel=2)
+
+    def _readers(self) -> Iterator[Reader]:
+        return (Reader(block, self._classes, self.family.norm_offset) for block in self._blocks)
+
+    def _describe(self, index: int) -> tuple[Block, Reader]:
+        reader = Reader(self._blocks[index], self._classes, self.family.norm_offset)
+        spec = blocks.describe(self.family, self._owner.config, index, reader)
+        for path, part in reader.called.items():
+            if part.reason:
+                self._warn(f"layers such as {path} to their own code", part.reason)
+        return spec, reader
+
+    def _obstacle(self) -> str | None:
+        if self.off:
+            return self.off
+        config = self._owner.config
+        if not attention_name(config).startswith(_ATTENTION):
+            return f"its attention is {attention_name(config)!r}"
+        both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        if both_ways or not getattr(config, "is_causal", True):
+            return "its attention is not causal"
+        layers = list(self._owner.layers)
+        if layers != self._blocks and list(map(torch_internals.unwrap, layers)) != self._blocks:
+            return "its list of blocks has changed; call optimize_ again"
+        for reader in self._readers():
+            kinds = type(reader.module).__mro__  # FSDP2 makes a subclass.
+            if vars(reader.module).get("_shardq_forward") or not self._is_known(kinds):
+                return "another library has replaced its blocks or their forward"
+            if reason := blocks.obstacle(self.family, reader):
+                return reason
+        return None
+
+    def _is_known(self, kinds: tuple[type, ...]) -> bool:
+        return next(kind for kind in kinds if "forward" in vars(kind)) in self._classes
+
+    def begin(self, kwargs: dict[str, Any], scored: Tensor | None, rounds: bool) -> Batch | None:
+        """Put a call with no cache on the fast path, by changing its keywords, if it can be."""
+        config, reason = self._owner.config if self.family else None, self._obstacle()
+        if not reason and (kwargs.get("input_ids") is None) == (
+            kwargs.get("inputs_embeds") is None
+        ):
+            return None  # The model says what is wrong.
+        if not reason:
+            reason = _special_call(kwargs, config)
+        try:
+            batch = None if reason else Batch(self.family, config, kwargs, scored, rounds)
+        except NeedsMask as error:
+            batch, reason = None, str(error)
+        if batch is None:
+            self._warn("this model's blocks to transformers", reason)  # type: ignore[arg-type]
+            return None
+        batch.stays_flat = not self._looks_between_blocks(kwargs)
+        # transformers takes a mask of four dimensions as it is.
+        kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
+        kwargs[KEYWORD] = batch
+        if kwargs.get("logits_to_keep"):  # Gemma 4 would cut the tokens between two blocks.
+            kwargs["logits_to_keep"] = 0
+        return batch
+
+    def _looks_between_blocks(self, kwargs: dict[str, Any]) -> bool:
+        """Whether anything but the next block gets a block's output, or a block may be left out."""
+        config = self._owner.config
+        return (
+            is_asked("output_hidden_states", kwargs, config)
+            or kwargs.get("deepstack_visual_embeds") is not None
+            or config.num_hidden_layers != len(self._blocks)
+            or list(self._owner.layers) != self._blocks
+            or any(interference(block, "torch.distributed.fsdp") for block in self._blocks)
+        )
+
+    def run(self, runner: BlockRunner, index: int, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        block, batch = self._blocks[index], kwargs[KEYWORD]
+        arguments = by_keyword(block, args, kwargs)
+        spec, reader = self._describe(index)
+        hidden, weights = arguments["hidden_states"], batch.weights_of(reader)
+        hidden = hidden.squeeze(0) if batch.stays_flat and index else batch.tokens.unpad(hidden)
+        if self._products.int8 and self._products.is_training(block):
+            self._add_peaks(index, spec, weights, hidden)
+        called = [part.module for part in reader.called.values()]
+        context = batch.context(block, spec, arguments)
+        output = runner.run_described(index, (spec, weights, hidden, context), called)
+        batch.note(block, output)
+        if isinstance(spec.feed_forward, Mixture):
+            _report_routing(block, spec.feed_forward, reader, output, batch)
+        is_last = index == len(self._blocks) - 1
+        return (
+            output.hidden[None]
+            if batch.stays_flat and not is_last
+            else batch.tokens.pad(output.hidden)
+        )
+
+    def _add_peaks(self, index: int, spec: Block, weights: Weights, hidden: Tensor) -> None:
+        for layers in products_of(spec):
+            packed = [layer.name for layer in layers if type(weights[layer.name]) is NF4Tensor]
+            for names in [packed] if len(packed) == len(layers) else [[name] for name in packed]:
+                own = [weights[name] for name in names]
+                if (peaks := self._products.peaks_for((index, names[0]), own, hidden)) is not None:
+                    weights[f"{names[0]}.peaks"] = peaks
+
+
+def _special_call(kwargs: dict[str, Any], config: Any) -> str | None:
+    if is_asked("output_attentions", kwargs, config):
+        return "the call asks for the attention weights"
+    if kwargs.get("is_causal") is False:
+        return "its attention is not causal"
+    if kwargs.get("shared_kv_states") or kwargs.get("return_shared_kv_states"):
+        return "the call passes shared keys and values in or out"
+    positions = kwargs.get("position_ids")
+    if torch_internals.transforms_active() or (positions is not None and positions.requires_grad):
+        return "it is differentiated by more than its weights and inputs"
+    return None
+
+
+def _report_routing(
+    block: Any, spec: Mixture, reader: Reader, output: Output, batch: Batch
+) -> None:
+    """Tell those who would have heard it from the modules' calls, with the padding put back."""
+    notes = notes_of(block.get_submodule(spec.experts.name))
+    if notes is not None:
+        notes["choices"] = batch.tokens.pad(output.choices).flatten(0, 1)  # type: ignore[arg-type]
+    if output.router_logits is None or spec.router.name in reader.called:
+        return
+    logits = batch.tokens.pad(output.router_logits).flatten(0, 1)
+    parent = block.get_submodule(spec.router.name.rpartition(".")[0])
+    routers = block.get_submodule(spec.router.name).modules()
+    for module in (*routers, *([] if parent is block else [parent])):
+        for hook in module_internals.hooks_of(module):
+            if module_internals.source_of(hook) == COLLECTING_HOOKS:
+                hook(module, (), logits)

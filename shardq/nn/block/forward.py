@@ -1,0 +1,43 @@
+"""Running a block. The result depends on the arguments alone, so a recomputation repeats it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from shardq.nn.block.context import Context, Output
+from shardq.nn.block.feed_forward import mixture, mlp
+from shardq.nn.block.mixers import mix
+from shardq.nn.block.parts import add_then_norm, linear, norm
+from shardq.nn.block.spec import Block, LayerInput, Mixture, Weights
+from shardq.nn.gate import gated
+
+
+def run(spec: Block, weights: Weights, hidden: Tensor, context: Context) -> Output:
+    """`hidden` is (tokens, width)."""
+    before_mixer, after_mixer, before_mlp, after_mlp = spec.norms
+    normed, hidden = add_then_norm(before_mixer, weights, hidden)
+    added, key, value = mix(spec.mixer, weights, normed, context)
+    added = norm(after_mixer, weights, added)
+    if spec.residual_scale != 1:
+        added = added * spec.residual_scale
+    normed, hidden = add_then_norm(before_mlp, weights, hidden, added)
+    del added
+
+    logits = choices = None
+    if isinstance(spec.feed_forward, Mixture):
+        added, logits, choices = mixture(spec.feed_forward, weights, normed, hidden)
+    else:
+        added = mlp(spec.feed_forward, weights, normed)
+    hidden = hidden.add(norm(after_mlp, weights, added), alpha=spec.residual_scale)
+    if spec.layer_input is not None and context.layer_input is not None:
+        hidden = hidden + _layer_input(spec.layer_input, weights, hidden, context.layer_input)
+    if spec.output_scale is not None:
+        hidden = hidden * weights[spec.output_scale].to(hidden.dtype)
+    return Output(hidden, key, value, logits if context.reports_logits else None, choices)
+
+
+def _layer_input(spec: LayerInput, weights: Weights, hidden: Tensor, embedded: Tensor) -> Tensor:
+    gate = linear([spec.gate], weights, hidden)
+    middle = gated(torch.cat([gate, embedded.to(gate.dtype)], 1), spec.activation)
+    return norm(spec.norm, weights, linear([spec.output], weights, middle))

@@ -1,0 +1,256 @@
+"""The one block against each family's own code in transformers."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+import shardq
+from shardq.hf.families import table
+from shardq.hf.optimize.api import optimized_parts
+from shardq.nn import lora
+from shardq.training import blocks
+from tests.checks import relative_error, slow_on_cpu
+from tests.hf import families, tiny
+from tests.hf.pairs import assert_alike, batch, build, pair, run, stock_twin
+from tests.hf.table import BY_TYPE, CONFIGS
+
+pytestmark = pytest.mark.filterwarnings("error:shardq leaves")
+
+QUICK = list(CONFIGS)[:8]
+ALL = [name if name in QUICK else slow_on_cpu(name) for name in CONFIGS]
+WRAPPED = ("gemma3", "gemma4", "qwen3_5", "qwen3_vl", "qwen2_5_vl", "llama4", "mistral3", "llava")
+
+
+@pytest.fixture
+def tokens(monkeypatch):
+    """How many tokens each described block is given."""
+    counts, run_described = [], blocks.BlockRunner.run_described
+
+    def counted(runner, index, arguments, called):
+        if torch.is_grad_enabled():  # The loss probes the model with two tokens, once.
+            counts.append(len(arguments[2]))
+        return run_described(runner, index, arguments, called)
+
+    monkeypatch.setattr(blocks.BlockRunner, "run_described", counted)
+    return counts
+
+
+def family_pair(device, name, adapter=None, dtype=torch.float32, **settings):
+    settings = {"compile": False, **settings}
+    if name == "llama4_text":  # PEFT's "all-linear" would wrap its router, and then fail.
+        adapter = {"target_modules": r".*\.(q|k|v|o|up)_proj", **(adapter or {})}
+    return pair(device, name.split()[0], adapter, dtype, settings=settings, **CONFIGS[name])
+
+
+def unpacked(inputs):
+    """A row for each sample: some stock models let packed ones see each other."""
+    positions = inputs["position_ids"].flatten()
+    cuts = (positions == 0).nonzero().flatten()[1:].tolist()
+    inputs["labels"] = inputs["labels"].masked_fill(inputs["position_ids"] == 0, -100)
+    ids, labels = (
+        pad_sequence(inputs[name].flatten().tensor_split(cuts), True, padding)
+        for name, padding in (("input_ids", 0), ("labels", -100))
+    )
+    return {"input_ids": ids, "labels": labels, "attention_mask": ids > 0, "use_cache": False}
+
+
+def test_every_entry_of_the_table_is_tested():
+    wrapped = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+    assert {name.split()[0] for name in CONFIGS} | wrapped == set(table.FAMILIES)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_loss_and_gradients_are_the_stock_ones(device, tokens, name):
+    ours, stock = family_pair(device, name)
+    assert optimized_parts(ours).fast_path == f"all {ours.config.num_hidden_layers} blocks"
+    real = {"whole": 24, "right": 21, "left": 22, "left scored": 24}
+    if name == "gemma2":  # Eager attention makes something else of the padding.
+        del real["left scored"]
+    for kind, count in real.items():
+        tokens.clear()
+        assert assert_alike(ours, stock, batch(device, kind))[0].logits is None
+        assert tokens == [count] * ours.config.num_hidden_layers
+    packed = batch(device, "packed")
+    if name == "llama4_text":  # Its queries grow with the place in the row, packed or not.
+        for model in (ours, stock):
+            model.get_base_model().model.layers[1].self_attn.attn_temperature_tuning = False
+    apart = unpacked(packed)
+    (output, grads), (expected, expected_grads) = run(ours, packed), run(stock, apart)
+    assert output.loss.item() == pytest.approx(expected.loss.item(), rel=1e-4)
+    assert relative_error(grads, expected_grads) < 1e-4
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_everything_that_is_not_packed_can_be_trained(device, name):
+    """Norms, biases, sinks, routers, the convolution."""
+    models = family_pair(device, name)
+    for model in models:
+        for parameter in model.parameters():
+            parameter.requires_grad_(not isinstance(parameter, shardq.NF4Tensor))
+    assert_alike(*models, batch(device, "right"))
+
+
+def choose_all_experts(router):
+    """Rounding tips a near tie either way, which would hide any other error."""
+    if hasattr(router, "per_expert_scale"):
+        router.config.top_k_experts = len(router.per_expert_scale)
+    elif "top_k" in vars(router):
+        router.top_k = router.num_experts
+        vars(router).update(
+            {"topk_group": router.num_group} if hasattr(router, "num_group") else {}
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow_on_cpu(torch.float16)])
+@pytest.mark.parametrize("name", [*QUICK[:4], *map(slow_on_cpu, list(CONFIGS)[4:])])
+def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, name, dtype):
+    ours, stock = family_pair(device, name, dtype=dtype)
+    for module in (*ours.modules(), *stock.modules()):
+        choose_all_experts(module)
+    exact = stock_twin(copy.deepcopy(stock).float())
+    errors = torch.zeros(2)
+    for kind in ("whole", "right", "left"):
+        grads = [run(model, batch(device, kind))[1] for model in (ours, stock, exact)]
+        errors += torch.tensor([relative_error(own, grads[2]) for own in grads[:2]])
+    assert errors[0] < 1.3 * errors[1]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_int8_reaches_every_family(device, name):
+    ours, stock = family_pair(device, name, compute="int8")
+    ours, stock = (model(**batch(device)).loss.item() for model in (ours, stock))
+    assert ours != pytest.approx(stock, rel=1e-6) and ours == pytest.approx(stock, rel=0.02)
+
+
+@pytest.mark.parametrize("name", [*WRAPPED[:3], *map(slow_on_cpu, (*WRAPPED[3:], "qwen3_vl_moe"))])
+def test_inside_a_vision_wrapper(device, tmp_path, tokens, name):
+    def load():
+        base = families.FAMILIES[name].model_class.from_pretrained(families.save(tmp_path, name))
+        torch.manual_seed(0)
+        adapter = tiny.lora(target_modules=r".*language_model.*\.(q|o|up)_proj")
+        return tiny.perturb_(get_peft_model(shardq.quantize_(base.to(device)), adapter)).train()
+
+    ours, stock = shardq.optimize_(load(), compile=False), stock_twin(load())
+    assert_alike(ours, stock, batch(device, "right"))
+    assert tokens == [21, 21]
+    images = {**families.batch_of(name, device), "use_cache": False}
+    images["attention_mask"] = torch.arange(12, device=device) < images["labels"].new_tensor(
+        [[12], [9]]
+    )
+    images["labels"] = images["labels"].masked_fill(~images["attention_mask"], -100)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_alike(ours, stock, images)
+    says_so = any("mask of its own making" in str(warning.message) for warning in caught)
+    assert says_so == name.startswith("gemma") == (len(tokens) == 2)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_callers_own_loss_sees_the_stock_shapes_and_real_positions(device, tokens, side):
+    inputs = {key: value for key, value in batch(device, side).items() if key != "labels"}
+    # Shifted by one, a loss also reads the position before the first token.
+    read = (
+        inputs["attention_mask"] | inputs["attention_mask"].roll(-1, 1) * (side == "left")
+    ).bool()
+    ours, stock = (m(**inputs, output_hidden_states=True) for m in family_pair(device, "llama"))
+    assert tokens == [int(read.sum())] * 2
+    for own, expected in zip(*((o.logits, *o.hidden_states) for o in (ours, stock)), strict=True):
+        assert own.shape == expected.shape
+        torch.testing.assert_close(own[read], expected[read], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4_text", slow_on_cpu("qwen3_5_moe_text")])
+def test_routers_report_their_logits_for_the_auxiliary_loss(device, name):
+    inputs = batch(device, "right") | {"output_router_logits": True}
+    ours, stock = (model(**inputs) for model in family_pair(device, name))
+    real = inputs["attention_mask"].flatten().bool()
+    assert ours.loss.item() == pytest.approx(stock.loss.item(), rel=1e-4)
+    for own, expected in zip(
+        *(getattr(o, "router_logits", None) or () for o in (ours, stock)), strict=True
+    ):
+        torch.testing.assert_close(own[real], expected[real], atol=1e-4, rtol=1e-4)
+    assert name == "llama4_text" or ours.aux_loss > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("gap", "a gap inside a row"), ("right scored", "labels score padded positions")],
+)
+def test_a_batch_that_needs_its_mask_says_so_once(device, tokens, kind, reason):
+    models = family_pair(device, "llama")
+    with pytest.warns(UserWarning, match=f"off its fast path: .*{reason}") as caught:
+        for _ in range(2):
+            assert_alike(*models, batch(device, kind))
+    assert len(caught) == 1 and not tokens
+
+
+def double(module, args, output):
+    return 2 * output if torch.is_tensor(output) else (2 * output[0], *output[1:])
+
+
+@pytest.mark.parametrize("name", [*QUICK[1:5], *map(slow_on_cpu, QUICK[5:])])
+def test_a_hook_anywhere_in_a_block_runs(device, name):
+    models = family_pair(device, name)
+    layers = [model.get_base_model().model.layers[0] for model in models]
+    paths = [path for path, module in layers[0].named_modules() if "lora" not in path]
+    with pytest.warns(UserWarning, match="off its fast path: .*it has a hook"):
+        for path in paths:
+            hooks = [layer.get_submodule(path).register_forward_hook(double) for layer in layers]
+            with hooks[0], hooks[1]:
+                assert_alike(*models, batch(device, "right"), 3e-4)
+
+
+def test_what_the_probe_cannot_confirm_runs_as_it_is(device, monkeypatch):
+    """As if transformers had changed the family's code."""
+    monkeypatch.setitem(table.FAMILIES, "llama", table.Family(rotary="pairs"))
+    monkeypatch.setitem(table.FAMILIES, "qwen3", table.Family(feed_forward="renamed"))
+    for kind, reason in (("llama", "compute something else"), ("qwen3", "KeyError: 'renamed'")):
+        with pytest.warns(UserWarning, match=f"off its fast path: .*{reason}") as caught:
+            ours, stock = pair(device, kind)
+            assert_alike(shardq.optimize_(ours), stock, batch(device, "packed"))
+        assert len(caught) == 1 and optimized_parts(ours).fast_path.startswith("off: its layers")
+    assert optimized_parts(family_pair(device, "mistral")[0]).fast_path == "all 2 blocks"
+
+
+def test_settings_that_change_after_loading_are_followed(device):
+    models = pair(device, "gemma3_text", **BY_TYPE)
+    assert_alike(*models, batch(device))
+    for change in (
+        lambda base: setattr(base.config, "sliding_window", 2),
+        lambda base: setattr(base.model.layers[0].input_layernorm, "eps", 0.5),
+        lambda base: setattr(base.model.layers[1].self_attn.q_norm, "eps", 0.5),
+        lambda base: setattr(base.config, "final_logit_softcapping", 0.7),
+        lambda base: setattr(base.model.layers[1].self_attn, "scaling", 1.0),
+    ):
+        before = run(models[1], batch(device))[0].loss
+        for model in models:
+            change(model.get_base_model())
+        output, expected = assert_alike(*models, batch(device))
+        assert output.logits is None and expected.loss != before
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_models_that_share_a_config_are_left_alone(device, name):
+    ours = build(device, name, **CONFIGS[name])
+    other = AutoModelForCausalLM.from_config(ours.config)
+    before = copy.deepcopy(vars(other.config))
+    assert other.config is ours.config
+    shardq.optimize_(ours)
+    assert vars(other.config) == before
+    assert ours.get_base_model().model.layers[0].self_attn.config is ours.config
+
+
+@pytest.mark.parametrize("size", [1e-6, 5e-6, 2e-5, 1e-4])
+def test_a_small_adapter_is_not_rounded_away(device, size):
+    weight = shardq.to_nf4((0.1 * torch.randn(1536, 1536, device=device)).bfloat16())
+    down = torch.empty(16, 1536, device=device).uniform_(-(1536**-0.5), 1536**-0.5)
+    up = size * torch.randn(1536, 16, device=device).sign()
+    call = lora._Call([lora.Projection(weight, None, down, up, 2.0)], None)
+    seen = call.merged_weight(down.bfloat16()).float() - weight.dequantize().float()
+    true = 2.0 * up @ down
+    assert ((seen * true).sum() / true.square().sum()).item() == pytest.approx(1, abs=0.1)
