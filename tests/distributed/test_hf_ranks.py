@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import shardq
 from shardq import _world
 from shardq.hf import tree
-from tests.hf import calibrated, methods, tiny, vllm
+from tests.hf import calibrated, methods, tiny, weight_sync
 
 
 @pytest.fixture
@@ -86,7 +86,9 @@ def test_one_rank_saves_alone_between_any_two_calls(how, options, world, folder,
 def test_vllm_gets_whole_merged_weights(how, fsdp, folder, device):
     model = adapted(folder, how, tiny.lora(target_modules=["q_proj"], use_dora=how != "late"))
     before, logits = tiny.contents(model), tiny.logits(model, device)
-    torch.testing.assert_close(vllm.logits(model, folder, device, fsdp), logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        weight_sync.logits(model, folder, device, fsdp), logits, rtol=0, atol=1e-4
+    )
     for merge in (model.merge_adapter, model.merge_and_unload) if how != "sharded" else ():
         with pytest.raises(ValueError, match=r"replicated adapter .* shardq\.export"):
             merge()

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import shardq
-from tests.hf import methods, tiny, vllm
+from tests.hf import methods, tiny, weight_sync
 
 QUICK = ("VERA", "FROD", "SHIRA", "P_TUNING", "ADAPTION_PROMPT", "POLY", "LORA-replication")
 # These subtract their start from the base's weights, which are then quantized again.
@@ -119,7 +119,7 @@ def test_vllm_gets_dense_merged_weights(family, options, saved, device):
     model = tiny.perturb_(get_peft_model(base, tiny.lora(**options)))
     expected = tiny.logits(model, device)
     torch.testing.assert_close(
-        vllm.logits(model, saved(family), device), expected, rtol=0, atol=1e-4
+        weight_sync.logits(model, saved(family), device), expected, rtol=0, atol=1e-4
     )
 
 
@@ -128,4 +128,4 @@ def test_vllm_is_not_sent_tables_that_are_no_longer_tied(saved, device):
         saved("qwen2"), peft_config=tiny.lora(target_modules=["lm_head"])
     )
     with pytest.raises(ValueError, match="unties the embeddings"):
-        vllm.weights(model, device)
+        weight_sync.weights(model, device)

@@ -145,7 +145,8 @@ def arguments(kind, how, launch, out):
         options |= {"loss_type": "grpo"}
     options |= {
         "simpo": {"loss_type": "simpo", "cpo_alpha": 0.0},
-        "gkd": {"lmbda": 0.0},
+        # Otherwise GKD divides by all ranks' tokens, and the gradient is then averaged again.
+        "gkd": {"lmbda": 0.0, "average_tokens_across_devices": False},
         "distillation": {"max_completion_length": 3, "shuffle_dataset": False},
     }.get(kind, {})
     return trl_class(kind, "Config")(**options)
