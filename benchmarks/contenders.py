@@ -6,6 +6,7 @@ import gc
 import itertools
 import json
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ class Load:
     samples: int = 1  # In each sequence, of mixed lengths.
     compile: bool | None = None
     padded: bool = False  # Each sequence is one sample, and each step has others, of other lengths.
+    trainer: bool = False  # Such samples go to TRL's SFTTrainer, in place of a plain loop.
 
     def padded_lengths(self) -> Iterator[np.ndarray]:
         """Log-normal, as in chat data: half of a batch is padding, and a third of `length` real."""
@@ -142,11 +144,24 @@ class Loop(Contender):
     """The loop that a user writes: forward with labels, backward, clipping and AdamW."""
 
     autocast = False
+    folder: Path  # With the tokenizer, which a trainer wants.
 
     def __init__(self, model: Any) -> None:
         self.model = model.train()
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
+
+    def ready(self) -> dict[str, Any]:
+        return {}
+
+    def measure(self, load: Load, steps: int, warmup: int = 3) -> dict[str, Any]:
+        if not load.trainer:
+            return super().measure(load, steps, warmup)
+        from benchmarks import sft
+
+        self.prepare(load)
+        self.optimizer.state.clear()
+        return sft.measure(self.model, self.folder, load, steps, warmup)
 
     def prepare(self, load: Load) -> Callable[[], float]:
         device = default_device()
@@ -194,10 +209,14 @@ class Shardq(Loop):
 
         if ranks > 1:
             models.simulated_world(ranks, default_device())
+        elif "RANK" in os.environ:
+            torch.distributed.init_process_group()
         lora = models.lora_config()
         model = shardq.from_pretrained(_wait_for(folder), peft_config=lora, replicate_adapter=True)
-        models.keep_gradients_local(model)
+        if ranks > 1:
+            models.keep_gradients_local(model)
         super().__init__(model)
+        self.folder = folder
 
     def prepare(self, load: Load) -> Callable[[], float]:
         import shardq
@@ -211,6 +230,8 @@ class Unsloth(Loop):
     autocast = True
 
     def __init__(self, folder: Path, checkpointing: bool | str, length: int = 2048) -> None:
+        # It writes patched sources there, which another model's process must not overwrite.
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = str(folder.parent / f"unsloth-{os.getpid()}")
         from unsloth import FastLanguageModel, FastModel
 
         config = json.loads((Path(_wait_for(folder)) / "config.json").read_text())
@@ -226,6 +247,7 @@ class Unsloth(Loop):
             others = ["out_proj", *(f"in_proj_{part}" for part in ("qkv", "z", "a", "b"))]
         lora = {"r": 16, "lora_alpha": 32, "target_modules": TARGETS + others}
         super().__init__(loader.get_peft_model(model, **lora, **setting))
+        self.folder = folder
 
 
 class DenseExperts(Loop):

@@ -2,6 +2,7 @@
 
     python -m benchmarks.step                              # Llama-3-8B: 16 GB of temporary disk
     python -m benchmarks.step --shape gpt-oss qwen3.5      # families in benchmarks/models.py
+    python -m benchmarks.step --sharded llama-4-layers     # also FSDP2 on two ranks of one card
     python -m benchmarks.step --longest                    # the longest sample that trains in 24 GB
     python -m benchmarks.step --shape tiny --rivals        # a smoke test, on any device
 
@@ -22,7 +23,7 @@ import torch
 
 from benchmarks.contenders import Load
 from benchmarks.report import Report, default_device, parser, ratio
-from benchmarks.workers import Worker
+from benchmarks.workers import Ranks, Worker
 
 LOADS = {
     "4096 recomputed": Load(1, 4096, "recompute"),
@@ -38,6 +39,8 @@ LOADS = {
     "512 kept": Load(1, 512, "keep"),
     "padded recomputed": Load(8, 1024, "recompute", padded=True),
     "padded kept": Load(8, 1024, "keep", padded=True),
+    # Last, since the trainer changes the model. Its defaults recompute.
+    "SFTTrainer": Load(8, 1024, "recompute", padded=True, trainer=True),
 }
 # Each rival's maker, its arguments after the model's folder, and the activations that it matches.
 RIVALS = {
@@ -119,18 +122,26 @@ def _setups(shape: str, folder: Path, args: Any) -> dict[str, tuple[Worker, dict
 
 
 def compare_steps(args: Any, folder: Path, report: Report) -> None:
-    setups = {}
+    setups: dict[tuple[str, str], Any] = {}
     for shape in args.shape:
         for library, (worker, loads) in _setups(shape, folder / shape, args).items():
-            first = next(iter(loads.values()))
+            first = replace(next(iter(loads.values())), trainer=False)
             setups[shape, library] = worker.ask("measure", first, 1, 1), loads
-    for shape in args.shape:
+    if shape := args.sharded:  # Unsloth shards only under a trainer.
+        pairs = {"shardq": Ranks("benchmarks.contenders:Shardq", folder / shape)}
+        if args.rivals:
+            maker, variables = "benchmarks.contenders:Unsloth", {"UNSLOTH_FSDP2": "1"}
+            pairs = {"unsloth": Ranks(maker, folder / shape, "unsloth", **variables), **pairs}
+        for library, ranks in pairs.items():
+            loads = {"SFTTrainer": LOADS["SFTTrainer"]}
+            setups[shape, f"{library}, FSDP2 on 2 ranks"] = ranks.ask("ready"), loads
+    for shape in dict.fromkeys(shape for shape, _ in setups):
         write_random_model(shape, folder / shape)
     deadline = time.monotonic() + args.timeout
     for shape, library in list(setups):
         setup = setups.pop((shape, library))
         with report.attempt(f"{shape}, {library}"):
-            seconds = setup[0].answer(deadline - time.monotonic())["first step s"]
+            seconds = setup[0].answer(deadline - time.monotonic()).get("first step s")
             report.add(
                 "First step, all at once", {"shape": shape, "library": library, "s": seconds}
             )
@@ -141,7 +152,7 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
             with report.attempt(f"{shape}, {library}: {name}"):
                 counts = (_PADDED_STEPS, _PADDED_STEPS // 2) if load.padded else (args.steps, 4)
                 facts = worker.ask("measure", load, *counts).answer(args.timeout)
-                del facts["first step s"]
+                facts.pop("first step s", None)
                 key = shape, _as_a_rival_runs_it(load)
                 if library.startswith("unsloth"):
                     unsloth[key] = min(unsloth.get(key, facts["ms"]), facts["ms"])
@@ -172,6 +183,7 @@ def arguments() -> Any:
     cli = parser(__doc__)
     cli.add_argument("--shape", nargs="+", default=["llama-3-8b"], help="in benchmarks/models.py")
     cli.add_argument("--ranks", type=int, default=8, help="of a simulated world, for Llama")
+    cli.add_argument("--sharded", metavar="SHAPE", help="a shape to run on two NCCL ranks too")
     cli.add_argument("--loads", nargs="+", choices=LOADS)
     cli.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS)[:3])
     cli.add_argument("--steps", type=int, default=5, help="timed steps")

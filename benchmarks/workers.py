@@ -5,13 +5,15 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pkgutil
+import socket
 import traceback
 from typing import Any
 
 from shardq.finetune.setup import memory
 
 
-def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any) -> None:
+def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
     subject = None
     while True:
         try:
@@ -29,13 +31,17 @@ def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any) -> None:
 class Worker:
     """`maker(*arguments)` in a new process. `maker` is "module:name", imported only there."""
 
-    def __init__(self, maker: str, *arguments: Any, expandable: bool = True) -> None:
+    def __init__(
+        self, maker: str, *arguments: Any, expandable: bool = True, **variables: str
+    ) -> None:
         for name in memory.ALLOCATOR_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(memory.EXPANDABLE if expandable else {})
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(maker, arguments, theirs), daemon=True)
+        self._process = context.Process(
+            target=_serve, args=(maker, arguments, theirs, variables), daemon=True
+        )
         self._process.start()
         theirs.close()
 
@@ -55,3 +61,31 @@ class Worker:
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
+
+
+class Ranks:
+    """Two workers that form a job. NCCL lets them share one card if it takes them for two hosts."""
+
+    def __init__(self, maker: str, *arguments: Any, **variables: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        variables |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        self._workers = [
+            Worker(maker, *arguments, expandable=True, RANK=n, NCCL_HOSTID=f"rank-{n}", **variables)
+            for n in "01"
+        ]
+
+    def ask(self, method: str, *values: Any) -> Ranks:
+        for worker in self._workers:
+            worker.ask(method, *values)
+        return self
+
+    def answer(self, timeout: float) -> Any:
+        """The first rank's."""
+        first, _ = (worker.answer(timeout) for worker in self._workers)
+        return first
+
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()

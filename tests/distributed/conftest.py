@@ -25,8 +25,8 @@ SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_w
 # and those that turn out to need them: see tests/selection.py.
 QUICK_ON_CPU = {
     1: "test_fsdp.py|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
-    3: "test_(fsdp|checkpoint|state_dict|parallel|placements).py|tokens_travel|export.qwen2|new_head"
-    "|new_rows",
+    3: "test_(fsdp|checkpoint|state_dict|parallel|placements).py|tokens_travel|export.qwen2"
+    "|new_head|new_rows",
     4: "hsdp|hybrid|2x2|between_meshes|integer_reshard",
 }
 

@@ -42,7 +42,7 @@ def activation_of(function: Any) -> Activation | None:
     """For `function(gate) * up`. None of its hooks run."""
     if not isinstance(function, nn.Module) or next(function.parameters(), None) is not None:
         return None
-    key = type(function), function.extra_repr()
+    key: Any = type(function), function.extra_repr()
     return _matching(key, partial(gate_halves, function.forward), _HALVES)
 
 

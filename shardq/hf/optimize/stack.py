@@ -91,7 +91,7 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if stack.fast_path is not None and not _uses_cache(owner, kwargs):
         is_replayed = runner.graphs is not None and torch.is_grad_enabled()
         rounds = is_replayed and (runner.settings.graphs or torch.cuda.is_available())
-        batch = stack.fast_path.begin(kwargs, loss and loss.scored, bool(rounds))
+        batch = stack.fast_path.begin(kwargs, loss.scored if loss else None, bool(rounds))
     is_chunked = loss is not None and loss.running is not None
     runner.kind_of_pass = is_chunked, batch is not None
     runner.logit_rows = 0 if batch is None or is_chunked else batch.tokens.shape.numel()

@@ -30,7 +30,7 @@ class Heads(NamedTuple):
     """Where some heads lie among a matrix's columns, and what is done to them."""
 
     start: int
-    count: int
+    count: int  # type: ignore[assignment]
     size: int
     stride: int  # From one head's first column to the next's.
     # Which values rotate into each other: "halves" of the rotary part, or "pairs" of neighbours.

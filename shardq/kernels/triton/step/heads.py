@@ -136,7 +136,7 @@ def plan(
     rest = heads.size - 2 * pairs
     starts = (rest, 0) if heads.rotates_end else (0, 2 * pairs)
     together = min(_TILE // triton.next_power_of_2(heads.size), triton.next_power_of_2(heads.count))
-    constants = dict(
+    constants: dict[str, Any] = dict(
         zip(("WIDTH", "START", "COUNT", "SIZE", "STRIDE"), (width, *heads), strict=False)
     )
     constants["CUT"] = pairs, starts[0], heads.rotary == "pairs", rest, starts[1]
