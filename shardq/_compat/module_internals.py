@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,13 +14,14 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 # PEFT passes some arguments, as aLoRA's offsets, through hooks that last for one forward.
 _SWITCHES = ("training", "_active_adapter", "_disable_adapters", "scaling", "merged_adapters")
 _PRE_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_hook_tables = operator.itemgetter(*_HOOKS)
 
 State = list[tuple[dict[str, Any], str, Any]]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    own = vars(module)
-    return [hook for kind in _HOOKS if own[kind] for hook in own[kind].values()]
+    tables = _hook_tables(vars(module))
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
 def source_of(hook: Any) -> str:

@@ -1,7 +1,9 @@
 """The one block against each family's own code in transformers."""
 
 import copy
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -254,3 +256,9 @@ def test_a_small_adapter_is_not_rounded_away(device, size):
     seen = call.merged_weight(down.bfloat16()).float() - weight.dequantize().float()
     true = 2.0 * up @ down
     assert ((seen * true).sum() / true.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def test_the_docs_list_the_table():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    listed = page.partition("| Maker |")[2].partition("\n\n")[0]
+    assert set(re.findall("`(.*?)`", listed)) == set(table.FAMILIES)
