@@ -53,7 +53,7 @@ def _weight_names(module: nn.Module) -> list[str]:
 
 
 def default_filter(model: nn.Module) -> Filter:
-    """Accepts everything but output heads, tied weights, expert routers and PEFT adapters."""
+    """Accepts everything but output heads, tied weights, routers, AltUp and PEFT adapters."""
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     skipped: list[nn.Module] = []
     root = unwrap(model)
@@ -65,6 +65,8 @@ def default_filter(model: nn.Module) -> Filter:
             skipped += [head for head in heads if isinstance(head, nn.Module)]
         if "experts" in children or any(_is_experts(child) for child in children.values()):
             skipped += [children[name] for name in _ROUTER_NAMES if name in children]
+        if type(module).__name__.endswith("AltUp"):  # Gemma 3n clamps these tiny weights in place.
+            skipped.append(module)
         adapters = getattr(module, "adapter_layer_names", ())
         skipped += [children[name] for name in adapters if name in children]
     dense = {part for module in skipped for part in module.modules()}

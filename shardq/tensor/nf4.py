@@ -150,6 +150,16 @@ class NF4Tensor(Tensor):
         """0, as for any tensor with no storage of its own. The bytes are in `packed`."""
         return 0
 
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        """`copy += sparse` gives a dense sum: 4 bits would round such an update away.
+
+        SHiRA adds its update to a clone of the weight in every forward.
+        """
+        is_weight = isinstance(self, torch.nn.Parameter) or vars(self).get("_is_parameter_data")
+        if isinstance(other, Tensor) and other.is_sparse and not is_weight:
+            return self.dequantize().add_(other)
+        return self.add_(other)
+
     def __repr__(self) -> str:  # type: ignore[override]
         table = "" if self._format.table == "nf4" else f", table='{self._format.table}'"
         return (

@@ -108,7 +108,7 @@ def test_a_sharded_adapter_merges_as_a_whole_one_does(folder, device):
     )
 
 
-@pytest.mark.parametrize("name", ["VERA", "VBLORA", "IA3"])
+@pytest.mark.parametrize("name", ["VERA", "VBLORA", "SHIRA"])
 def test_other_methods_export_from_shards(name, world, folder, device):
     model, out = adapted(folder, "late", methods.config(name)), folder.parent
     logits = tiny.logits(model, device)

@@ -19,7 +19,7 @@ CANNOT_MERGE += ("LORA-alora", "LORA-lora_bias_alone")
 CASES = [
     pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
     for name in methods.NAMES
-    if name not in ("PACA", "SHIRA")
+    if name != "PACA"
 ]
 
 
@@ -129,3 +129,14 @@ def test_vllm_is_not_sent_tables_that_are_no_longer_tied(saved, device):
     )
     with pytest.raises(ValueError, match="unties the embeddings"):
         weight_sync.weights(model, device)
+
+
+def test_a_small_sparse_update_is_not_rounded_away(folder, device):
+    moves = []
+    for base in (tiny.loaded_whole(folder, device), tiny.decode_(shardq.from_pretrained(folder))):
+        before, model = tiny.logits(base, device), get_peft_model(base, methods.config("SHIRA"))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data.fill_(1e-3)
+        moves.append(tiny.logits(model, device) - before)
+    assert (moves[0] - moves[1]).norm() < 0.01 * moves[1].norm()

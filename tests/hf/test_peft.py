@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from peft import get_peft_model, prepare_model_for_kbit_training
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
 from tests.hf import tiny
@@ -109,3 +109,16 @@ def test_lora_on_experts_and_generate(saved, device):
     assert tiny.packed_names(model) == names
     tokens = tiny.TOKENS.to(device)
     assert torch.equal(*(m.generate(tokens, max_new_tokens=4) for m in (model, dense)))
+
+
+@pytest.mark.parametrize("load", [shardq.from_pretrained, quantized, tiny.loaded_whole])
+def test_gemma_3n_trains_with_the_weights_that_it_clamps_left_dense(load, tmp_path, device):
+    fields = {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 16}
+    fields |= {"layer_types": ["sliding_attention", "full_attention"], "laurel_rank": 8}
+    fields |= {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+    config = AutoConfig.for_model("gemma3n_text", **tiny.FAMILIES["llama"], **fields)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    base = load(tmp_path, device=device)
+    assert tiny.packed_names(base) and not [n for n in tiny.packed_names(base) if ".altup." in n]
+    model = tiny.perturb_(get_peft_model(base, tiny.lora(target_modules=["q_proj"]))).train()
+    assert_same_gradients(model, tiny.decode_(copy.deepcopy(model)), device)
