@@ -1,5 +1,6 @@
 """`optimize_` on a sharded model, against the stock model in one process."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from peft import get_peft_model
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
 from benchmarks.models import CountingAllGather
@@ -17,7 +19,10 @@ from shardq.parallel import shards
 from shardq.training import budget
 from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny
+from tests.hf.pairs import batch, stock_twin
+from tests.hf.table import CONFIGS
 
+pytestmark = pytest.mark.filterwarnings("error:shardq leaves")
 LAYERS = 8
 
 
@@ -150,3 +155,43 @@ def test_a_forward_with_no_backward_leaves_no_stale_weights(folder, world, monke
     for parameter in (*trained[0], *trained[1]):  # As an optimizer would.
         shards.local(parameter).mul_(2)
     assert_step_alike(model, expected, world)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5_text", {}),
+        slow_on_cpu("gemma4_text", {}),
+        slow_on_cpu("gpt_oss", {"replicate_adapter": True}),
+        slow_on_cpu("gpt_oss", {"expert_parallel": None}),
+        slow_on_cpu("llama4_text", {"expert_parallel": None}),
+    ],
+)
+def test_ranks_may_differ_in_padding_and_in_their_path(shared_path, world, name, options):
+    """The second rank's mask has a gap, so transformers runs its blocks."""
+    if world.rank == 0:
+        config = AutoConfig.for_model(name, **tiny.FAMILIES["llama"] | CONFIGS[name])
+        AutoModelForCausalLM.from_config(config).save_pretrained(shared_path)
+    _world.gather(None)
+    adapter = tiny.lora(target_modules=r".*\.(q|o|up|out)_proj")
+    options = {key: world.size if value is None else value for key, value in options.items()}
+    model = shardq.from_pretrained(shared_path, peft_config=adapter, **options)
+    expected = stock_twin(get_peft_model(tiny.loaded_whole(shared_path, world.device), adapter))
+    values = tiny.contents(tiny.perturb_(model))
+    for key, parameter in expected.named_parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(values[key])
+    shardq.optimize_(model, activations="recompute").train()
+    if world.rank == 1:
+        stock_twin(model)
+    kinds = ["right", "gap", "left", "whole"][: world.size]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if world.rank == 1 else "error", "shardq leaves")
+        model(**batch(world.device, kinds[world.rank])).loss.backward()
+    for kind in kinds:
+        expected.train()(**batch(world.device, kind)).loss.backward()
+    ours, theirs = (
+        torch.cat([shards.whole(p.grad).flatten() for p in m.parameters() if p.requires_grad])
+        for m in (model, expected)
+    )
+    assert relative_error(ours, theirs / world.size) < 1e-4

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardq._compat import module_internals, torch_internals
 from shardq._compat.transformers_internals import attention_name
+from shardq.hf import tree
 from shardq.hf.families import blocks
 from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import family_of
@@ -87,15 +88,12 @@ class FastPath:
         if layers != self._blocks and list(map(torch_internals.unwrap, layers)) != self._blocks:
             return "its list of blocks has changed; call optimize_ again"
         for reader in self._readers():
-            kinds = type(reader.module).__mro__  # FSDP2 makes a subclass.
-            if vars(reader.module).get("_shardq_forward") or not self._is_known(kinds):
+            is_known = tree.plain_class(reader.module) in self._classes
+            if vars(reader.module).get("_shardq_forward") or not is_known:
                 return "another library has replaced its blocks or their forward"
             if reason := blocks.obstacle(self.family, reader):
                 return reason
         return None
-
-    def _is_known(self, kinds: tuple[type, ...]) -> bool:
-        return next(kind for kind in kinds if "forward" in vars(kind)) in self._classes
 
     def begin(self, kwargs: dict[str, Any], scored: Tensor | None, rounds: bool) -> Batch | None:
         """Put a call with no cache on the fast path, by changing its keywords, if it can be."""
