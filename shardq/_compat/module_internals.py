@@ -24,6 +24,23 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
+def hooks_on_keywords(module: nn.Module) -> list[Any]:
+    """Those that run before the module, and can read or change its keyword arguments."""
+    keyed = module._forward_pre_hooks_with_kwargs
+    return [hook for key, hook in module._forward_pre_hooks.items() if key in keyed]
+
+
+def global_hooks() -> list[Any]:
+    """Those that run for every module."""
+    tables = (getattr(nn.modules.module, f"_global{kind}", {}) for kind in _HOOKS)
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_machinery(hook: Any) -> bool:
+    """Whether a hook is part of how the model runs, and not the user's."""
+    return source_of(hook).startswith(("torch.", "shardq.", "accelerate."))
+
+
 def source_of(hook: Any) -> str:
     """The name of the Python module that defines a hook."""
     return getattr(getattr(hook, "func", hook), "__module__", None) or ""

@@ -29,6 +29,7 @@ from shardq.training.gathers import Gathers
 from shardq.training.graphs import Graphs
 from shardq.training.offload import Offloader
 from shardq.training.pace import Pace
+from shardq.training.recording import Call
 
 Activations = Literal["auto", "keep", "recompute", "offload"]
 # Beyond this many tokens, decoding a block's weights once more is under 1% of its time.
@@ -126,8 +127,8 @@ class BlockRunner:
         with self._offloader.saving(hidden) if offloads else nullcontext():
             wanted = self.settings.graphs or self._pace.host_is_slower(len(hidden))
             if self.graphs is not None and wanted and not (called or is_measuring):
-                has_room = partial(self._has_room_for_graphs, spec, hidden)
-                output = self.graphs.run(arguments, keeps, self.gathers.unit_bytes > 0, has_room)
+                call, is_gathered = Call(*arguments), self.gathers.unit_bytes > 0
+                output = self.graphs.run(index, call, keeps, is_gathered, self._headroom.fits)
             if output is None and keeps:
                 output = run(*arguments)
             elif output is None:
@@ -196,6 +197,8 @@ class BlockRunner:
             self._headroom.begin(hidden, pooled)
             if self.budget is not None:
                 self.kept = self.budget.begin(hidden, length, self.kind_of_pass, pooled)
+            if self.graphs is not None:
+                self.graphs.begin_forward((hidden.shape, self.kept), hidden.device)
         return index >= len(self.blocks) - self.kept
 
     def _end(self, index: int, hidden: Tensor, output: Tensor) -> None:
@@ -210,6 +213,8 @@ class BlockRunner:
 
     def _end_pass(self, tokens: int, device: torch.device) -> None:
         self._pace.end_pass(tokens)
+        if self.graphs is not None:
+            self.graphs.end_pass()
         self._headroom.end_pass(tokens, device)
         if self.budget is not None:
             self.budget.end_pass()
@@ -217,9 +222,3 @@ class BlockRunner:
     def _has_room_for_decoded(self, spec: Block, hidden: Tensor) -> bool:
         need = sizes_of(spec).weights * hidden.element_size()
         return len(hidden) <= _MOST_TOKENS_SAVING_DECODED and self._headroom.fits(need)
-
-    def _has_room_for_graphs(self, spec: Block, hidden: Tensor, copied_bytes: int) -> bool:
-        """The pool holds a block's working memory and its decoded weights a second time."""
-        sizes = sizes_of(spec)
-        values = sizes.working * len(hidden) + sizes.weights
-        return self._headroom.fits(values * hidden.element_size() + copied_bytes)

@@ -19,13 +19,14 @@ _WAITING_PASSES = 2
 class Pace:
     def __init__(self) -> None:
         self._waits: Counter[int] = Counter()  # By a pass's number of tokens.
+        self._slower_up_to = 0
         self._mark: Any = None
 
     def __reduce__(self) -> Any:
         return Pace, ()
 
     def host_is_slower(self, tokens: int) -> bool:
-        return self._waits[tokens] >= _WAITING_PASSES
+        return tokens <= self._slower_up_to
 
     def reach_last_block(self, device: torch.device) -> None:
         """Call it when backward has one block left."""
@@ -36,3 +37,5 @@ class Pace:
         mark, self._mark = self._mark, None
         if not self.host_is_slower(tokens):  # Once replayed, passes no longer show it.
             self._waits[tokens] = self._waits[tokens] + 1 if mark and mark.query() else 0
+            if self._waits[tokens] >= _WAITING_PASSES:  # Fewer tokens give the GPU even less to do.
+                self._slower_up_to = tokens

@@ -73,7 +73,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.filterwarnings("ignore:shardq leaves")
+@pytest.mark.filterwarnings("error:shardq leaves")
 def test_experts_stay_and_tokens_travel(world, shared_path, case):
     family, fields, keywords = CASES[case]
     folder = saved(world, shared_path, family, **fields)

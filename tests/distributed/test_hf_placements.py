@@ -71,7 +71,7 @@ def assert_same_exports(model, expected, path, *formats, **options):
         slow("llama4_text", 1),
     ],
 )
-@pytest.mark.filterwarnings("ignore:shardq leaves")
+@pytest.mark.filterwarnings("error:shardq leaves")
 def test_load_train_and_export(family, dim, world, shared_path):
     sizes = {**SIZES, "moe_intermediate_size": 192, "intermediate_size_mlp": 192}
     path = written(mixtures.save, shared_path / "base", family, **sizes)

@@ -112,9 +112,9 @@ def test_before_fully_shard(folder, world):
 def test_graphs_follow_the_gathered_weights(folder, world, monkeypatch, replicate, activations):
     replays = replaying.count_replays(monkeypatch, world.device)
     model, expected = load(folder, world, tiny.lora(), replicate, activations=activations)
-    for _ in range(2):
+    for _ in range(3):  # In the last, kept blocks have graphs of their own.
         assert_step_alike(model, expected, world, passes=2)
-    assert len(replays) == 2 * 2 * LAYERS
+    assert len(replays) == 4 * 2 * LAYERS
 
 
 @pytest.mark.slow_on_cpu
@@ -165,6 +165,7 @@ def test_a_forward_with_no_backward_leaves_no_stale_weights(folder, world, monke
         slow_on_cpu("gpt_oss", {"replicate_adapter": True}),
         slow_on_cpu("gpt_oss", {"expert_parallel": None}),
         slow_on_cpu("llama4_text", {"expert_parallel": None}),
+        ("glm4_moe", {"expert_parallel": None}),
     ],
 )
 def test_ranks_may_differ_in_padding_and_in_their_path(shared_path, world, name, options):
@@ -186,7 +187,8 @@ def test_ranks_may_differ_in_padding_and_in_their_path(shared_path, world, name,
         stock_twin(model)
     kinds = ["right", "gap", "left", "whole"][: world.size]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if world.rank == 1 else "error", "shardq leaves")
+        may_leave = world.rank == 1 or "expert_parallel" in options
+        warnings.filterwarnings("ignore" if may_leave else "error", "shardq leaves")
         model(**batch(world.device, kinds[world.rank])).loss.backward()
     for kind in kinds:
         expected.train()(**batch(world.device, kind)).loss.backward()

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardq.kernels.grouped import reference as grouped
-from shardq.training import budget, capture, graphs, pace
+from shardq.training import budget, capture, pace, recording
 
 
 class Tape(TorchDispatchMode):
@@ -76,6 +76,21 @@ def count_replays(monkeypatch, device):
     monkeypatch.setattr(
         pace.Pace, "reach_last_block", lambda own, _: vars(own).update(_mark=caught_up)
     )
-    loads, load = [], graphs._Recording.load
-    monkeypatch.setattr(graphs._Recording, "load", lambda *args: loads.append(load(*args)))
+    loads, load = [], recording.Recording.load
+
+    def counted(own, tensors):
+        loads.append(load(own, tensors))
+        if isinstance(own.pool.recorder, TapeRecorder):  # As graphs that share a pool may do.
+            for later in made.get(own.pool, [])[own.number + 1 :]:
+                for activation in later.activations if later.resident else ():
+                    activation.fill_(255)
+
+    made, record = {}, recording.Recording.__init__
+
+    def noted(own, call, pool, *modes):
+        record(own, call, pool, *modes)
+        made.setdefault(pool, []).append(own)
+
+    monkeypatch.setattr(recording.Recording, "load", counted)
+    monkeypatch.setattr(recording.Recording, "__init__", noted)
     return loads

@@ -3,10 +3,12 @@
 import copy
 import re
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from peft import get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
@@ -181,7 +183,7 @@ def test_routers_report_their_logits_for_the_auxiliary_loss(device, name):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("gap", "a gap inside a row"), ("right scored", "labels score padded positions")],
+    [("gap", "a gap inside a row"), ("right scored", "the loss reads padded positions")],
 )
 def test_a_batch_that_needs_its_mask_says_so_once(device, tokens, kind, reason):
     models = family_pair(device, "llama")
@@ -262,3 +264,84 @@ def test_the_docs_list_the_table():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     listed = page.partition("| Maker |")[2].partition("\n\n")[0]
     assert set(re.findall("`(.*?)`", listed)) == set(table.FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("task", "given", "is_fast"),
+    [
+        ("SequenceClassification", "ids", True),
+        ("SequenceClassification", "other padding", False),
+        ("SequenceClassification", "embeddings", False),
+        ("QuestionAnswering", "ids", False),
+    ],
+)
+def test_other_heads_get_the_positions_that_they_read(device, tokens, task, given, is_fast):
+    inputs = batch(device, "right")
+    if given == "ids":
+        inputs["input_ids"] *= inputs["attention_mask"]
+    answers = inputs.pop("labels").new_tensor([1, 0])
+    names = ["labels"] if task.startswith("Seq") else ["start_positions", "end_positions"]
+    inputs |= dict.fromkeys(names, answers)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**tiny.FAMILIES["llama"])
+    stock = shardq.quantize_(getattr(transformers, f"LlamaFor{task}")(config).to(device))
+    if given == "embeddings":
+        inputs["inputs_embeds"] = stock.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*the loss reads padded positions")
+        assert_alike(shardq.optimize_(copy.deepcopy(stock), compile=False), stock, inputs)
+    assert tokens == ([21, 21] if is_fast else [])
+
+
+def test_a_callers_loss_that_reads_padding_is_told_and_then_served(device):
+    inputs = {key: value for key, value in batch(device, "right").items() if key != "labels"}
+    ours, stock = family_pair(device, "llama")
+    with pytest.warns(
+        UserWarning, match="reads padded positions, for which shardq computed nothing"
+    ):
+        ours(**inputs).logits.logsumexp(2)[1, -1].backward()
+    with pytest.warns(UserWarning, match="off its fast path"):
+        torch.testing.assert_close(
+            ours(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize("way", ["block's hook", "model's forward", "global hook"])
+def test_code_that_replaces_the_mask_or_watches_all_modules_is_followed(device, way):
+    models, everything = family_pair(device, "llama"), torch.ones(1, 1, 1, 1, device=device) > 0
+
+    def unmask(_, args, kwargs):
+        length = (args[0] if args else kwargs["input_ids"]).shape[1]
+        return args, kwargs | {"attention_mask": everything.repeat(1, 1, length, length)}
+
+    def halve(module, _, output):
+        return output / 2 if type(module).__name__ == "LlamaMLP" else None
+
+    with ExitStack() as undo, pytest.warns(UserWarning, match="off its fast path"):
+        for text in (model.get_base_model().model for model in models):
+            if way == "block's hook":
+                text.layers[1].register_forward_pre_hook(unmask, with_kwargs=True)
+            elif way == "model's forward":
+                text.forward = lambda own=text.forward, **kwargs: own(**unmask(None, (), kwargs)[1])
+        if way == "global hook":
+            undo.enter_context(torch.nn.modules.module.register_module_forward_hook(halve))
+        assert_alike(*models, batch(device, "right"))
+
+
+def test_compiled_blocks_stay_on_it_and_a_compiled_model_says_that_it_does_not(device, tokens):
+    torch.compiler.reset()
+    ours, stock = family_pair(device, "llama")
+    for block in ours.get_base_model().model.layers:
+        block.compile(backend="eager")
+    assert_alike(ours, stock, batch(device, "right"))
+    assert tokens == [21, 21]
+    whole = torch.compile(family_pair(device, "llama")[0], backend="eager")
+    with pytest.warns(UserWarning, match="under torch.compile"):
+        assert_alike(whole, stock, batch(device))
+
+
+def test_gemma_4_keeps_the_logits_that_are_asked_for(device):
+    for kept in (2, torch.tensor([3, 5], device=device)):
+        inputs = {"input_ids": tiny.TOKENS.to(device), "logits_to_keep": kept}
+        logits = (model(**inputs).logits for model in family_pair(device, "gemma4_text"))
+        torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)

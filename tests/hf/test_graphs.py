@@ -10,7 +10,7 @@ import torch
 import shardq
 from shardq.hf.optimize.api import optimized_parts
 from shardq.hf.optimize.experts import expert_layers, watch_choices
-from shardq.training import budget, capture, graphs, pace
+from shardq.training import budget, capture, pace, recording
 from tests.checks import relative_error, slow_on_cpu
 from tests.hf import replaying, tiny
 from tests.hf.pairs import assert_alike, batch, build
@@ -157,9 +157,9 @@ def test_dropout_draws_new_masks_in_each_replay_and_the_same_for_backward(
     inputs = {"input_ids": ids, "labels": ids}
     eager = shardq.optimize_(copy.deepcopy(model), activations="keep", compile=False)
     shardq.optimize_(model, activations=activations, compile=True)
-    for _ in range(3):
+    for _ in range(5):
         assert_alike(model, eager, inputs)
-    assert len(replays) == 2 * 2 * 2 and model(**inputs).loss != model(**inputs).loss
+    assert len(replays) == 4 * 2 * 2 and model(**inputs).loss != model(**inputs).loss
 
 
 def test_a_full_card_runs_without_graphs(device, replays, monkeypatch):
@@ -180,25 +180,50 @@ def test_graphs_wait_for_a_gpu_that_has_caught_up_twice_in_a_row():
     assert slower == [False, False, False, True, True] and not watched.host_is_slower(256)
 
 
-def test_weights_that_stay_in_place_are_not_copied(device, replays):
-    models = warmed(device)
-    assert_same(*models, batch(device))
-    *_, by_block = optimized_parts(models[0]).runners[0].graphs._recordings.values()
-    assert all(len(own.targets) == own.input_count for own in by_block.values())
+def steady(device, *args, **settings):
+    """After enough passes of one size for each block to have graphs of its own."""
+    models = warmed(device, *args, **settings)
+    for _ in range(3):
+        assert_same(*models, batch(device))
+    return models, optimized_parts(models[0]).runners[0].graphs
+
+
+@pytest.mark.parametrize("activations", ["keep", "recompute"])
+def test_steady_passes_copy_neither_weights_nor_activations(device, replays, activations):
+    models, own = steady(device, activations=activations)
+    assert len(own._own) == 3
+    for each in own._own.values():
+        assert len(each.targets) == each.input_count and each.resident == (activations == "keep")
     for _ in range(4):  # Weights that keep moving are copied, and no longer recorded anew.
         for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
             replays.append(parameter.data)  # So that its address is not used again.
             parameter.data = 1.1 * parameter.data
         assert_same(*models, batch(device))
-    assert len(by_block) <= 8 and any(
-        len(own.targets) > own.input_count for own in by_block.values()
-    )
+    assert len(own._own) == 9
+    ids = torch.randint(3, 100, (1, 200), device=device)
+    assert_same(*models, {"input_ids": ids, "labels": ids})
+    assert not own._own
+
+
+@pytest.mark.parametrize("name", ["llama", slow_on_cpu("gemma4_text"), slow_on_cpu("gpt_oss")])
+def test_resident_activations_that_were_overwritten_are_computed_again(device, replays, name):
+    config = {"num_hidden_layers": 2, "head_dim": 16, **CONFIGS[name]}
+    (models, own), grads = steady(device, name, None, config, activations="keep"), []
+    assert own._own
+    for model in models:
+        first = model(**batch(device)).loss
+        first.backward(retain_graph=True)
+        second = model(**batch(device) | {"input_ids": batch(device)["input_ids"] + 1}).loss
+        first.backward()
+        second.backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+    assert own._own and relative_error(*grads) < (5e-3 if device.type == "cuda" else 1e-6)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: x.view(7, 7)])
 def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fault):
-    earlier, models, run = warmed(device), warmed(device), graphs.run
+    earlier, models, run = warmed(device), warmed(device), recording.run
     assert_same(*earlier, batch(device))
 
     def failing(spec, weights, hidden, context):
@@ -206,7 +231,7 @@ def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fa
             fault(hidden)
         return run(spec, weights, hidden, context)
 
-    monkeypatch.setattr(graphs, "run", failing)
+    monkeypatch.setattr(recording, "run", failing)
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert_same(*models, batch(device))
     assert torch.cuda.current_stream() == torch.cuda.default_stream() and gc.isenabled()
@@ -214,7 +239,7 @@ def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fa
     reserved = torch.cuda.memory_reserved()
     torch.empty(1 << 28, device=device), torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved
-    monkeypatch.setattr(graphs, "run", run)
+    monkeypatch.setattr(recording, "run", run)
     assert_same(*earlier, batch(device, "packed"))
 
 

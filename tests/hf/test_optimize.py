@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from peft import get_peft_model
+from peft import CPTConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import shardq
@@ -420,3 +420,9 @@ def test_an_adapter_that_starts_at_a_marker_is_recomputed(device, kind):
     """aLoRA's offsets reach its layers through hooks that PEFT removes after the forward."""
     models = pair(device, kind, {"alora_invocation_tokens": [7, 8]})
     assert_alike(*models, batch(device, "right"))
+
+
+def test_prompt_tuning_that_reads_the_logits_gets_them(device, saved):
+    config = CPTConfig(cpt_token_ids=[3, 4, 5], task_type="CAUSAL_LM")
+    models = [get_peft_model(tiny.loaded_whole(saved(), device), config) for _ in range(2)]
+    assert_alike(shardq.optimize_(models[0]), models[1], batch(device))

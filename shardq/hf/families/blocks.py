@@ -78,8 +78,7 @@ def specs_of(model: Any) -> list[Block]:
 def _scores(family: Family, config: Any, index: int, attention: Any) -> Scores:
     """transformers builds its masks from the config, and not from the layers' copies of it."""
     window = chunk = cap = None
-    by_type = family.windows == "by type" or family.query_growth == "by place"
-    kind = config.layer_types[index] if by_type else None
+    kind = config.layer_types[index] if family.windows == "by type" else None
     if family.windows == "all" or kind == "sliding_attention":
         window = getattr(config, "sliding_window", None)
     if kind == "chunked_attention":

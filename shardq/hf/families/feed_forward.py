@@ -35,12 +35,11 @@ def describe(family: Family, block: Reader) -> MLP | Mixture | Foreign:
         return _mlp(block, name)
     if reason := block.obstacle(at.module):
         return Foreign(block.call(name, reason))
-    earlier = set(block.called)
     router, experts = _router(family, at), _experts(family, at)
-    foreign = [block.called[path] for path in block.called.keys() - earlier]
-    if family.experts_weigh_input and (reasons := [part.reason for part in foreign if part.reason]):
-        # Llama 4's router and experts take and give other things than all the others'.
-        return Foreign(block.call(name, reasons[0]))
+    # Routers differ in what they return, and Llama 4's experts in what they take.
+    for part in (router, experts) if family.experts_weigh_input else (router,):
+        if part.name in block.called and (reason := block.called[part.name].reason):
+            return Foreign(block.call(name, reason))
     shared = at.find("shared_expert", "shared_experts")
     gate = at.linear("shared_expert_gate") if at.find("shared_expert_gate") else None
     return Mixture(router, experts, _mlp(at, shared) if shared else None, gate)

@@ -39,7 +39,7 @@ def interference(module: nn.Module, *besides: str) -> str | None:
     own = vars(module).get("forward")
     if own is None or getattr(own, "__func__", None) is type(module).forward:
         return None
-    is_ours = module_internals.source_of(own).startswith("shardq.")
+    is_ours = module_internals.source_of(own).startswith("shardq.hf.optimize")
     return None if is_ours else "another library replaced its forward"
 
 

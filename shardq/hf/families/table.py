@@ -20,7 +20,7 @@ _AROUND = ("input_layernorm", _AFTER[1], "pre_feedforward_layernorm", _AFTER[3])
 class Family:
     norms: tuple[str | None, ...] = _BEFORE  # In the order of `Block.norms`.
     norm_offset: float = 0.0
-    # Which layers have the config's `sliding_window`: all, or those that `layer_types` names.
+    # Which layers have the config's window or chunks: all, or those that `layer_types` names.
     windows: Literal["all", "by type"] | None = None
     rotary: Rotary = "halves"
     # How the model hands over its rotary angles: each twice, each once, or as complex numbers.
@@ -48,6 +48,7 @@ _DEEPSEEK = Family(scoring="sigmoid")
 FAMILIES = {
     "llama": _LLAMA,
     "llama4_text": Family(
+        windows="by type",
         rotary="pairs",
         angles="complex",
         query_growth="by place",

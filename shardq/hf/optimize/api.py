@@ -76,6 +76,10 @@ def optimize_(
     has_head = base.get_output_embeddings() is not None and not base.config.is_encoder_decoder
     loss = use_chunked_loss_(base) if has_head and base.can_generate() else None
 
+    if loss is not None:  # PEFT's CPT computes its loss again from the logits.
+        config = getattr(torch_internals.unwrap(model), "active_peft_config", None)
+        loss.skips_logits = getattr(config, "peft_type", None) != "CPT"
+
     runners, summary = [], "off: it has no blocks"
     for index, (owner, stack) in enumerate(_stacks(base)):
         is_main = index == 0
@@ -83,24 +87,20 @@ def optimize_(
         if is_main:
             earlier = getattr(getattr(owner, "_shardq_stack", None), "fast_path", None)
             fast_path = FastPath(owner, stack, products, earlier)
+            summary = fast_path.summary()
         # The measurements of "auto" and of the graphs follow one stack on one device.
         measured = is_main and len({p.device for block in stack for p in block.parameters()}) == 1
         settings = BlockSettings(
             activations="recompute" if activations == "auto" and not measured else activations,
             graphs=compile if measured and fast_path and not fast_path.off else False,
-            compile=bool(fast_path and fast_path.off) and _compiles(base, compile, compute),
+            compile=is_main and summary.startswith("off") and _compiles(base, compile, compute),
             compile_is_optional=compile is None,
             has_dropout=any(map(_drops, stack[0].modules())),
             is_state=is_cache,
         )
         blocks = [torch_internals.unwrap(block) for block in stack]
         runners.append(BlockRunner(blocks, settings, Gathers(model, stack)))
-        wrapper = next((m for m in base.modules() if owner in m.children()), None)
-        is_wrapped = wrapper is not None and hasattr(wrapper, "language_model")
-        Stack(runners[-1], fast_path, products, watch, loss).install(
-            owner, wrapper if is_wrapped else None
-        )
-        summary = fast_path.summary() if fast_path else summary
+        Stack(runners[-1], fast_path, products, watch, loss, base).install(owner)
     gather_into_shared_memory(model)
     if not (runners or hasattr(base, "_shardq_optimized")):
         warnings.warn(

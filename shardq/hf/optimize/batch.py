@@ -40,18 +40,21 @@ class Batch:
         # As in transformers, a mask overrules positions that restart.
         packs = real is None or (is_flash and not padded)
         starts = _starts(kwargs, shape, is_flash) if packs else _starts({}, shape, False)
-        kept, idle = torch.ones_like(starts), None
+        computed, masked_out = torch.ones_like(starts), None
         if real is not None and padded:
-            idle = _read_padding(real, scored, attention_name(config), family)
-            kept, starts = real | idle, idle | (real & (real.cumsum(1) == 1))
-        is_odd = padded or shape[1] % PLANNED_LENGTHS != 0
-        self.tokens = Unpadding(kept, starts, rounds and is_odd, device)
+            masked_out = _read_padding(real, scored, attention_name(config), family)
+            computed, starts = real | masked_out, masked_out | (real & (real.cumsum(1) == 1))
+        has_usual_size = not padded and shape[1] % PLANNED_LENGTHS == 0
+        self.tokens = Unpadding(computed, starts, rounds and not has_usual_size, device)
+        self.dropped = ~computed if padded else None
         self._attending = None
-        if idle is not None and idle.any():
-            self._attending = self.tokens.unpad((~idle).to(device, non_blocking=True))[:, None]
+        if masked_out is not None and masked_out.any():
+            attending = (~masked_out).to(device, non_blocking=True)
+            self._attending = self.tokens.unpad(attending)[:, None]
         self._family, self._config, self._positions = family, config, kwargs.get("position_ids")
         self.reports_logits = is_asked("output_router_logits", kwargs, config)
         self.stays_flat = False  # Whether hidden states go from block to block without padding.
+        self.loss_is_known = scored is not None
         self._angles: dict[Any, tuple[Any, tuple[Tensor, ...]]] = {}
         self._shared: dict[Any, tuple[Any, Any]] = {}
 
@@ -111,7 +114,7 @@ class Batch:
             if name == "experts":  # They take any tokens, so they get no padding.
                 reader.weights[path] = module
             else:
-                call = _call_router if name in ("gate", "router") else _call_padded
+                call = _call_router if name == "router" else _call_padded
                 reader.weights[path] = partial(call, self.tokens, module)
         return reader.weights
 
@@ -164,10 +167,11 @@ def _read_padding(real: Tensor, scored: Any, attention: str, family: Family) -> 
     before = real.cumsum(1) == 0
     if not real.any() or (~real & ~before & (real.flip(1).cumsum(1).flip(1) > 0)).any():
         raise NeedsMask("attention_mask has a gap inside a row, or no token at all")
-    if scored is None or scored.shape != real.shape:
-        return before & real.roll(-1, 1)
-    read = scored.cpu() & ~real
+    is_known = scored is not None and scored.shape == real.shape
+    read = scored.cpu() & ~real if is_known else before & real.roll(-1, 1)
+    if (read & ~before).any():
+        raise NeedsMask("the loss reads padded positions; if labels score them, set those to -100")
     # With no key to see, eager attention spreads over all of them, unless it has a sink.
-    if (read & ~before).any() or (read.any() and attention == "eager" and not family.has_sinks):
-        raise NeedsMask("labels score padded positions; set those labels to -100")
+    if read.any() and attention == "eager" and not family.has_sinks:
+        raise NeedsMask("the loss may read left padding, under eager attention")
     return read

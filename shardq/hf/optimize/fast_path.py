@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardq._compat import module_internals, torch_internals
@@ -21,15 +23,18 @@ from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import family_of
 from shardq.hf.optimize import probe
 from shardq.hf.optimize.batch import Batch, NeedsMask, is_asked
-from shardq.hf.optimize.calls import by_keyword
+from shardq.hf.optimize.calls import by_keyword, has_stock_forward
 from shardq.hf.optimize.experts import notes_of
 from shardq.hf.optimize.linears import Products
 from shardq.nn.block.context import Output
 from shardq.nn.block.spec import Block, Mixture, Weights, products_of
+from shardq.parallel.experts import stays
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.training.blocks import BlockRunner
 
 KEYWORD = "shardq_batch"
+# Looking at a gradient waits for the GPU, so it is done for only this many padded batches.
+_CHECKED_PASSES = 8
 # transformers' implementations of plain attention. Any other is the user's own, and may do more.
 _ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_", "kernels-community/")
 
@@ -47,6 +52,8 @@ class FastPath:
         self.family: Any = family_of(owner)
         found = probe.confirm(self.family, owner) if self.family else None
         self._classes: Any = found
+        self._spread = next((module for module in owner.modules() if stays(module)), None)
+        self._unchecked, self._padding_is_read = _CHECKED_PASSES, False
         self.off = None if isinstance(found, set) else found or f"it has no entry for {kind} models"
 
     def summary(self) -> str:
@@ -62,7 +69,7 @@ class FastPath:
     def _warn(self, what: str, reason: str) -> None:
         if reason not in self._said:
             self._said.add(reason)
-            warnings.warn(f"shardq leaves {what}, off its fast path: {reason}.", stacklevel=2)
+            warnings.warn(f"shardq leaves {what}, off its fast path: {reason}.", stacklevel=1)
 
     def _readers(self) -> Iterator[Reader]:
         return (Reader(block, self._classes, self.family.norm_offset) for block in self._blocks)
@@ -84,12 +91,15 @@ class FastPath:
         both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
         if both_ways or not getattr(config, "is_causal", True):
             return "its attention is not causal"
+        if reason := _sees_the_mask(self._owner, self._blocks):
+            return reason
         layers = list(self._owner.layers)
         if layers != self._blocks and list(map(torch_internals.unwrap, layers)) != self._blocks:
             return "its list of blocks has changed; call optimize_ again"
         for reader in self._readers():
             is_known = tree.plain_class(reader.module) in self._classes
-            if vars(reader.module).get("_shardq_forward") or not is_known:
+            own = vars(reader.module)
+            if own.get("_shardq_forward", own.get("forward")) or not is_known:
                 return "another library has replaced its blocks or their forward"
             if reason := blocks.obstacle(self.family, reader):
                 return reason
@@ -104,10 +114,14 @@ class FastPath:
             return None  # The model says what is wrong.
         if not reason:
             reason = _special_call(kwargs, config)
+        if self._padding_is_read and isinstance(mask := kwargs.get("attention_mask"), Tensor):
+            scored = torch.ones_like(mask, dtype=torch.bool) if scored is None else scored
         try:
             batch = None if reason else Batch(self.family, config, kwargs, scored, rounds)
         except NeedsMask as error:
             batch, reason = None, str(error)
+        if not self._all_ranks_agree(batch is not None) and batch is not None:
+            batch, reason = None, "another rank's batch is off it, and tokens travel between them"
         if batch is None:
             self._warn("this model's blocks to transformers", reason)  # type: ignore[arg-type]
             return None
@@ -115,9 +129,28 @@ class FastPath:
         # transformers takes a mask of four dimensions as it is.
         kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
         kwargs[KEYWORD] = batch
-        if kwargs.get("logits_to_keep"):  # Gemma 4 would cut the tokens between two blocks.
+        if "logits_to_keep" in kwargs:  # Gemma 4 would cut the tokens between two blocks.
             kwargs["logits_to_keep"] = 0
         return batch
+
+    def _all_ranks_agree(self, is_fast: bool) -> bool:
+        """Under expert parallelism, the two paths order backward's all-to-alls differently."""
+        if self._spread is None:
+            return is_fast
+        mesh = self._spread.down_proj.device_mesh
+        agreed = torch.tensor(int(is_fast), device=mesh.device_type)
+        dist.all_reduce(agreed, dist.ReduceOp.MIN, mesh.get_group(mesh.ndim - 1))
+        return bool(agreed)
+
+    def _check_padding(self, dropped: Tensor, grad: Tensor) -> None:
+        """A loss of the caller's own shows only by its gradient which positions it has read."""
+        if grad[dropped.to(grad.device)].nan_to_num(0, 0, 0).any():
+            self._padding_is_read = True
+            warnings.warn(
+                "The loss reads padded positions, for which shardq computed nothing in this step. "
+                "From now on it computes them, which is slower. Mask them out of the loss.",
+                stacklevel=1,
+            )
 
     def _looks_between_blocks(self, kwargs: dict[str, Any]) -> bool:
         """Whether anything but the next block gets a block's output, or a block may be left out."""
@@ -130,6 +163,7 @@ class FastPath:
             or any(interference(block, "torch.distributed.fsdp") for block in self._blocks)
         )
 
+    @torch.compiler.disable  # As when a caller compiles each block.
     def run(self, runner: BlockRunner, index: int, args: Any, kwargs: dict[str, Any]) -> Tensor:
         block, batch = self._blocks[index], kwargs[KEYWORD]
         arguments = by_keyword(block, args, kwargs)
@@ -145,11 +179,14 @@ class FastPath:
         if isinstance(spec.feed_forward, Mixture):
             _report_routing(block, spec.feed_forward, reader, output, batch)
         is_last = index == len(self._blocks) - 1
-        return (
-            output.hidden[None]
-            if batch.stays_flat and not is_last
-            else batch.tokens.pad(output.hidden)
-        )
+        if batch.stays_flat and not is_last:
+            return output.hidden[None]
+        padded = batch.tokens.pad(output.hidden)
+        may_be_read = is_last and batch.dropped is not None and not batch.loss_is_known
+        if may_be_read and padded.requires_grad and self._unchecked:
+            self._unchecked -= 1
+            padded.register_hook(partial(self._check_padding, batch.dropped))
+        return padded
 
     def _add_peaks(self, index: int, spec: Block, weights: Weights, hidden: Tensor) -> None:
         for layers in products_of(spec):
@@ -158,6 +195,18 @@ class FastPath:
                 own = [weights[name] for name in names]
                 if (peaks := self._products.peaks_for((index, names[0]), own, hidden)) is not None:
                     weights[f"{names[0]}.peaks"] = peaks
+
+
+def _sees_the_mask(owner: nn.Module, layers: Sequence[nn.Module]) -> str | None:
+    """Why code other than transformers' may read or replace the mask, or expect modules' calls."""
+    source = getattr(type(owner).forward, "__module__", "")
+    if not (has_stock_forward(owner) and source.startswith("transformers.")):
+        return f"{type(owner).__name__} has a forward of its own"
+    hooks = module_internals.global_hooks()
+    hooks += (hook for m in (owner, *layers) for hook in module_internals.hooks_on_keywords(m))
+    if not all(map(module_internals.is_machinery, hooks)):
+        return "a hook runs for every module, or on a block's or the text model's keywords"
+    return None
 
 
 def _special_call(kwargs: dict[str, Any], config: Any) -> str | None:

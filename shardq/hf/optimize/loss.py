@@ -68,13 +68,8 @@ def _linears_of(head: nn.Module | None) -> list[Any]:
     return layers if plain else []
 
 
-def _is_machinery(hook: Any) -> bool:
-    """Whether a hook is part of how the model runs, and not the user's."""
-    return module_internals.source_of(hook).startswith(("torch.", "shardq.", "accelerate."))
-
-
 def _has_foreign_hook(layer: nn.Module) -> bool:
-    return not all(map(_is_machinery, torch_internals.forward_hooks_of(layer)))
+    return not all(map(module_internals.is_machinery, torch_internals.forward_hooks_of(layer)))
 
 
 def _targets_of(kwargs: dict[str, Any]) -> tuple[Tensor, int]:
@@ -169,12 +164,13 @@ class ChunkedLoss:
         self.serves: dict[LogitRule, bool] = {}  # Known after the first call with labels.
         self.running: _Call | None = None
         self.scored: Tensor | None = None  # During a call with labels, the positions with a target.
+        self.skips_logits = True  # Unless a call says otherwise.
         self._warned = False
         self._inner = vars(model).get("forward")
 
     def forward(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         stock = self._inner or MethodType(type(model).forward, model)
-        skip_logits = kwargs.pop("skip_logits", None)
+        skip_logits = kwargs.pop("skip_logits", None if self.skips_logits else False)
         # The command's own keyword, which it passes only to a model that it has seen served.
         loss_of = kwargs.pop("loss_of_log_probs", None)
         if args:
@@ -230,7 +226,7 @@ class ChunkedLoss:
         if model.loss_function is not ForCausalLMLoss:
             return self._give_way("it has a loss function of its own")
         if rule not in self.serves:
-            with module_internals.only_hooks(model, _is_machinery):
+            with module_internals.only_hooks(model, module_internals.is_machinery):
                 self.serves[rule] = self._probe(model, stock, rule, device)
         reason = "it reworks its logits or labels in a way of its own"
         return self.serves[rule] or self._give_way(reason)

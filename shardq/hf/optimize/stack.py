@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardq.hf.optimize.calls import by_keyword, drop_default_cache, is_cache
+from shardq.hf.optimize.calls import by_keyword, drop_default_cache, has_stock_forward, is_cache
 from shardq.hf.optimize.fast_path import KEYWORD, FastPath
 from shardq.hf.optimize.linears import Products, WeightWatch
 from shardq.hf.optimize.loss import ChunkedLoss
@@ -25,13 +26,35 @@ class Stack:
     products: Products
     watch: WeightWatch | None
     loss: ChunkedLoss | None
+    base: Any  # The whole transformers model, with its head.
 
-    def install(self, owner: Any, wrapper: Any) -> None:
-        """On `owner`, which runs the blocks, and on the vision `wrapper` that calls it."""
+    def scored(self, owner: nn.Module, kwargs: dict[str, Any]) -> Any:
+        """The positions that the model's head and loss read. None if that is up to the caller."""
+        mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
+        # An unpickled model has lost the `forward` that notes the labels.
+        if self.loss is not None and not has_stock_forward(self.base):
+            return self.loss.scored
+        if self.base is owner or not isinstance(mask, torch.Tensor) or mask.dim() != 2:
+            return None
+        if not type(self.base).__name__.endswith("ForSequenceClassification"):
+            return torch.ones_like(mask, dtype=torch.bool)
+        # It reads the last token that is not the config's padding, whatever the mask says.
+        places = torch.arange(mask.shape[1], device=mask.device)
+        padding = self.base.config.get_text_config().pad_token_id
+        candidates = places if ids is None or padding is None else places * (ids != padding)
+        return (places == candidates.amax(-1, keepdim=True)).expand_as(mask)
+
+    def install(self, owner: Any) -> None:
+        """On `owner`, which runs the blocks, and on a vision wrapper that calls it."""
         if not hasattr(owner, "_shardq_stack"):
             owner.register_forward_pre_hook(_before_stack, with_kwargs=True)
             family = self.fast_path and self.fast_path.family
-            if wrapper is not None and family and family.wrapper_builds_masks:
+            wrapper = self.base.base_model
+            if (
+                family
+                and family.wrapper_builds_masks
+                and getattr(wrapper, "language_model", 0) is owner
+            ):
                 wrapper.register_forward_pre_hook(_before_wrapper, with_kwargs=True)
         owner._shardq_stack = self
         for index, block in enumerate(self.runner.blocks):
@@ -70,6 +93,15 @@ def _before_wrapper(wrapper: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return (), kwargs
 
 
+@torch.compiler.assume_constant_result  # So it runs while tracing, and breaks no graph.
+def _warn_of_compiling() -> None:
+    warnings.warn(
+        "shardq leaves a model under torch.compile to the compiler, off its fast path and with "
+        "whole logits. optimize_ alone is usually faster.",
+        stacklevel=1,
+    )
+
+
 def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stack: Stack = owner._shardq_stack
     runner, loss = stack.runner, stack.loss
@@ -77,6 +109,7 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if getattr(block, "gradient_checkpointing", False):  # Trainers turn it on by default.
             block.gradient_checkpointing = False
     if torch.compiler.is_compiling():
+        _warn_of_compiling()
         return args, kwargs
     kwargs = by_keyword(owner, args, kwargs)
     if isinstance(kwargs.get("attention_mask"), _UnbuiltMasks):
@@ -91,7 +124,7 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if stack.fast_path is not None and not _uses_cache(owner, kwargs):
         is_replayed = runner.graphs is not None and torch.is_grad_enabled()
         rounds = is_replayed and (runner.settings.graphs or torch.cuda.is_available())
-        batch = stack.fast_path.begin(kwargs, loss.scored if loss else None, bool(rounds))
+        batch = stack.fast_path.begin(kwargs, stack.scored(owner, kwargs), bool(rounds))
     is_chunked = loss is not None and loss.running is not None
     runner.kind_of_pass = is_chunked, batch is not None
     runner.logit_rows = 0 if batch is None or is_chunked else batch.tokens.shape.numel()
