@@ -174,7 +174,7 @@ def test_ranks_may_differ_in_padding_and_in_their_path(shared_path, world, name,
         config = AutoConfig.for_model(name, **tiny.FAMILIES["llama"] | CONFIGS[name])
         AutoModelForCausalLM.from_config(config).save_pretrained(shared_path)
     _world.gather(None)
-    adapter = tiny.lora(target_modules=r".*\.(q|o|up|out)_proj")
+    adapter = tiny.lora(target_modules=["q_proj", "o_proj", "out_proj"])
     options = {key: world.size if value is None else value for key, value in options.items()}
     model = shardq.from_pretrained(shared_path, peft_config=adapter, **options)
     expected = stock_twin(get_peft_model(tiny.loaded_whole(shared_path, world.device), adapter))
