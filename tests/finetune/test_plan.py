@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch.distributed as dist
+from transformers import AutoConfig
 
 from benchmarks.contenders import Load
 from benchmarks.finetune import CASES
 from benchmarks.models import CountingAllGather, config_of
 from benchmarks.simulated import Command, options_for
+from shardq import NF4Tensor
 from shardq.finetune import main
 from shardq.finetune.settings.options import fit_hardware, parse
 from shardq.finetune.setup import parallelism
@@ -116,3 +120,12 @@ def test_pinned_memory_is_counted_as_torch_rounds_it():
         for flags in ("", "--cpu-offload")
     )
     assert 1.2 < on_host.host / sum(on_gpu.resident.values()) < 2
+
+
+@pytest.mark.parametrize(("version", "count"), [(2, 3), (3, 0)])
+def test_a_gemma_3n_run_keeps_the_layers_that_it_began_with(version, count):
+    config = AutoConfig.for_model("gemma3n_text", num_hidden_layers=1, num_kv_shared_layers=0)
+    options = replace(options_for(Load(1, 32, "keep"), 1), first_version=version)
+    altup = Planner(config, options, 1)._blocks[0].altup
+    assert sum(isinstance(p, NF4Tensor) for p in altup.parameters()) == count
+    assert sum(p.requires_grad for p in altup.parameters()) == 2 * count

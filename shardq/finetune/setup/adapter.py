@@ -18,6 +18,7 @@ from shardq.hf.load import classes, hub
 from shardq.hf.load.build import dense_model
 from shardq.quantize import convert
 
+_ALTUP = ("correction_coefs", "prediction_coefs", "modality_router")
 _TASK = "CAUSAL_LM"
 
 
@@ -46,6 +47,11 @@ def adapter_for(options: Options, config: Any) -> Adapter:
     return Adapter(lora, kind, size, tuple(str(warning.message) for warning in caught))
 
 
+def packs_altup(options: Options, config: Any) -> bool:
+    """Runs of earlier versions quantized and adapted Gemma 3n's AltUp layers, and go on so."""
+    return options.first_version < 3 and config.get_text_config().model_type == "gemma3n_text"
+
+
 def stored_folder(source: str) -> str:
     return hub.fetch_adapter(source, hub.HubOptions(), collective=False)
 
@@ -59,9 +65,12 @@ def _new(options: Options, stock: Any) -> LoraConfig:
                 f"--add-tokens trains rows of {target}, which then takes no adapter; remove it "
                 "from --lora-targets, or train it whole with --train-modules"
             )
+    names = options.lora_targets
+    if packs_altup(options, stock.config) and targets.ALL_LINEAR in (names or [targets.ALL_LINEAR]):
+        names = (*(names or [targets.ALL_LINEAR]), *_ALTUP)
     return targets.lora_config(
         stock,
-        options.lora_targets,
+        names,
         expert_rank=options.expert_rank,
         tokens=options.new_tokens,
         modules=options.train_modules,

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from shardq import _world
 from shardq.finetune.settings.options import Options
-from shardq.finetune.setup.adapter import adapter_for
+from shardq.finetune.setup.adapter import adapter_for, packs_altup
 from shardq.hf.adapters import lora_weights
 from shardq.hf.load.build import dense_model
 
@@ -39,7 +39,12 @@ def model_options(options: Options, config: Any) -> dict[str, Any]:
         # Only where they differ, since a model that shardq saved has its own word on them.
         **({"quantize_embeddings": True} if options.quantize_embeddings else {}),
         **({"experts_along_inputs": False} if options.first_version == 1 else {}),
+        **({"filter_fn": _is_not_the_head} if packs_altup(options, config) else {}),
     }
+
+
+def _is_not_the_head(module: Any, name: str) -> bool:
+    return "lm_head" not in name
 
 
 def build_options(options: Options, config: Any, device: torch.device) -> dict[str, Any]:

@@ -203,6 +203,7 @@ class Planner:
         config, options = self._config, self._options
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = max(inner) if isinstance(inner, list) else inner  # Gemma 3n has one for each layer.
         if chosen := self._experts_a_token():
             inner = chosen * (getattr(config, "moe_intermediate_size", None) or inner)
         attention = heads and 4 * heads * (getattr(config, "head_dim", None) or hidden // heads)
