@@ -10,6 +10,7 @@ def test_the_snippets_run(saved, tmp_path, device):
     names = run_snippets("docs/huggingface.md", name=str(saved("qwen2")), out=tmp_path)
     assert isinstance(names["model"], PeftModel)
     assert tiny.packed_names(names["backbone"]) and tiny.packed_names(names["base"])
+    run_snippets("docs/export.md", **names)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device)
     tiny.assert_same_logits(merged, names["model"], device)
 
