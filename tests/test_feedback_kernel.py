@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardq.kernels import feedback
+from shardq.kernels.search import levels
 
 pytest.importorskip("triton")
 
@@ -18,6 +19,6 @@ def test_matches_the_reference(count, outputs, device):
     results = []
     for function in (round_tile, feedback.round_tile):
         errors, codes = weights.clone(), torch.empty_like(weights, dtype=torch.uint8)
-        function(weights + 0.1, errors, scales, carry, codes, feedback.levels(device))
+        function(weights + 0.1, errors, scales, carry, codes, levels(device, "nf4")[:2])
         results.append((codes, errors))
     torch.testing.assert_close(*results)

@@ -17,8 +17,9 @@ from tests.tables import FORMATS, random_weight
 each_format = pytest.mark.parametrize("kind", FORMATS)
 
 
-def test_padding_is_zero_in_every_table():
-    assert all(len(values) == 16 and values[ZERO_CODE] == 0 for values in TABLES.values())
+def test_padding_is_zero_in_every_table_that_has_one():
+    assert all(len(values) == 16 for values in TABLES.values())
+    assert all(values[ZERO_CODE] == 0 for values in TABLES.values() if 0 in values)
     with pytest.raises(ValueError, match="table is 'fp8'; use one of nf4, fp4, int4"):
         RowFormat(64, table="fp8")
 
@@ -28,13 +29,30 @@ def test_values_products_and_gradients(kind):
     weight, dense = random_weight(kind, 7, 200)
     assert torch.equal(weight.dequantize(), dense)
     x = torch.randn(3, 200, requires_grad=True)
+    torch.compiler.reset()  # Each format compiles anew.
     for linear in (F.linear, torch.compile(F.linear, backend="aot_eager", fullgraph=True)):
         output = linear(x, weight)
         torch.testing.assert_close(output, x @ dense.T)
         torch.testing.assert_close(torch.autograd.grad(output.sum(), x)[0][0], dense.sum(0))
     assert torch.equal(F.embedding(torch.tensor([5, 0]), weight), dense[[5, 0]])
     assert torch.equal(weight[:, 128:].clone().dequantize(), dense[:, 128:])
-    assert torch.equal(F.pad(weight, (0, 9, 0, 1)).dequantize(), F.pad(dense, (0, 9, 0, 1)))
+    assert torch.equal(F.pad(weight, (0, 9, 0, 1)).float(), F.pad(dense, (0, 9, 0, 1)))
+    assert not torch.zeros_like(weight).float().any()
+
+
+@each_format
+def test_columns_are_cut_joined_and_written_exactly(kind):
+    weight, dense = random_weight(kind, 5, 328)
+    pieces = [piece.clone() for piece in weight.split(128, 1)]
+    assert torch.equal(torch.cat(pieces, 1).packed, weight.packed)
+    target = torch.zeros_like(weight)
+    for index in (1, 2, 0):
+        target[:, 128 * index : 128 * (index + 1)].copy_(pieces[index])
+    assert torch.equal(target.packed, weight.packed)
+    assert torch.equal(target.float(), dense)
+    fmt = weight.row_format
+    again = reference.write_parts(reference.read_parts(weight.packed, fmt), fmt)
+    assert torch.equal(again, weight.packed)
 
 
 @each_format
@@ -49,7 +67,7 @@ def test_tables_never_mix(kind):
         assert torch.equal(torch.zeros_like(nf4).copy_(weight).packed, nf4.packed)
 
 
-@each_format
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4"])
 def test_writing_dense_values_uses_the_weights_own_table(kind):
     weight, dense = random_weight(kind, 9, 256)
     torch.testing.assert_close(
@@ -66,9 +84,9 @@ def test_writing_dense_values_uses_the_weights_own_table(kind):
 
 
 @each_format
-def test_only_other_tables_are_stored_as_version_2(kind):
+def test_a_weight_is_stored_as_the_first_version_that_can_say_it(kind):
     weight, dense = random_weight(kind, 3, 128)
-    assert weight.__reduce_ex__(2)[1][0] == 2
+    assert weight.__reduce_ex__(2)[1][0] == (2 if kind in ("mxfp4", "nvfp4", "int4") else 3)
     version, _, fields = to_nf4(dense).__reduce_ex__(2)[1]
     assert version == 1
     assert "table" not in fields

@@ -9,6 +9,7 @@ import torch
 from shardq import to_nf4
 from shardq.kernels import feedback, grouped
 from shardq.kernels.grouped import reference
+from shardq.kernels.search import levels
 from shardq.kernels.twins import twins_of
 
 
@@ -61,7 +62,7 @@ def test_rounding_is_compared_on_copies(sound):
         feedback.round_tile(wanted, errors, scales, carry * sound, *rest)
 
     weights, carry = torch.randn(8, 40), torch.randn(8, 8).triu()
-    codes, table = torch.zeros(8, 40, dtype=torch.uint8), feedback.levels(weights.device)
+    codes, table = torch.zeros(8, 40, dtype=torch.uint8), levels(weights.device, "nf4")[:2]
     args = weights.clone(), weights.clone(), torch.full_like(weights, 3), carry, codes, table
     assert feedback.agrees(fast, feedback.round_tile, args) == sound
     assert torch.equal(args[0], weights) and torch.equal(args[1], weights) and not codes.any()

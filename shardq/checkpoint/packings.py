@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ REREAD = "_shardq_reread"
 
 
 def describe(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-    return {name: asdict(held) for name, t in tensors.items() if (held := Packing.of(t))}
+    return {name: held.fields() for name, t in tensors.items() if (held := Packing.of(t))}
 
 
 def differences(

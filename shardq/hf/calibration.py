@@ -62,14 +62,14 @@ def calibrate_(
 def improvable(
     twin: nn.Module, state: Mapping[str, Tensor], entries: Mapping[str, Entry]
 ) -> dict[str, Tensor]:
-    """The weights in `state` that were rounded to NF4 as they loaded. `twin` is a blank copy."""
+    """The weights in `state` that were rounded to 4 bits as they loaded. `twin` is a blank copy."""
     distinct = dict(twin.named_parameters())
     return {
         name: state[name]
         for _, _, name in convert.targets(twin, lambda *_: True)
         if name in distinct
         and isinstance(shard := shards.local(state[name]), NF4Tensor)
-        and shard.row_format.table == "nf4"
+        and (shard.row_format.table == "nf4" or shard.row_format.served_as)
         and name in entries
         and entries[name].shape == state[name].shape
         and not all(part.fits(shard.row_format) for part in entries[name].parts)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from shardq.format import FORMAT_VERSION, LATEST_VERSION, RowFormat
+from shardq.format import FORMAT_VERSION, LATEST_VERSION, format_for
 from shardq.quantize import convert
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.tensor.packing import Packing
@@ -23,19 +23,20 @@ METHOD = "shardq"
 class NF4Config(QuantizationConfigMixin):
     """Quantize a transformers model to NF4 as it loads.
 
-    The first four arguments are `to_nf4`'s. `skip_modules` names modules to leave dense, on top of
-    those `quantize_` leaves: each entry is a run of whole parts of a dotted name, such as
-    `"down_proj"` or `"layers.0"`, and may use `*`. The last two are `quantize_`'s.
+    The first four arguments and `table` are `to_nf4`'s. `skip_modules` names modules to leave
+    dense, on top of those `quantize_` leaves: each entry is a run of whole parts of a dotted name,
+    such as `"down_proj"` or `"layers.0"`, and may use `*`. The other two are `quantize_`'s.
     """
 
     # An instance sets these only where they differ: version 1 of config.json has no such fields.
+    table = "nf4"
     quantize_embeddings = False
     experts_along_inputs = True
     packings: Sequence[dict[str, Any]] = ()  # A `Packing`'s fields, and the "weights" that have it.
 
     def __init__(
         self,
-        block_size: int = 64,
+        block_size: int | None = None,
         scaler_block_size: int = 256,
         *,
         double_quant: bool = True,
@@ -43,12 +44,14 @@ class NF4Config(QuantizationConfigMixin):
         skip_modules: Sequence[str] | None = None,
         quantize_embeddings: bool = False,
         experts_along_inputs: bool = True,
+        table: str = "nf4",
     ) -> None:
         if isinstance(skip_modules, str):
             raise TypeError(f"skip_modules is a list of names: pass [{skip_modules!r}].")
+        fmt = format_for(1, block_size, scaler_block_size, double_quant, search, table)
         self.quant_method = METHOD
-        self.format_version = FORMAT_VERSION
-        self.block_size = block_size
+        self.format_version = fmt.version
+        self.block_size = fmt.block_size
         self.scaler_block_size = scaler_block_size
         self.double_quant = double_quant
         self.search = search
@@ -57,7 +60,8 @@ class NF4Config(QuantizationConfigMixin):
             self.quantize_embeddings = True
         if not experts_along_inputs:
             self.experts_along_inputs = False
-        RowFormat(1, **options_of(self))
+        if fmt.served_as:
+            self.table = fmt.served_as
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NF4Config) and vars(self) == vars(other)
@@ -68,13 +72,13 @@ class NF4Config(QuantizationConfigMixin):
     ) -> Any:
         fields = {key: value for key, value in config_dict.items() if key != "quant_method"}
         version, packings = fields.pop("format_version", FORMAT_VERSION), fields.pop("packings", [])
-        if version not in (FORMAT_VERSION, LATEST_VERSION):
+        if version not in range(FORMAT_VERSION, LATEST_VERSION + 1):
             raise ValueError(
                 f"This model is stored in NF4 format version {version}, but this shardq reads "
                 f"versions up to {LATEST_VERSION}. Upgrade shardq."
             )
         config, unused = super().from_dict(fields, True, **kwargs)
-        if version == LATEST_VERSION:
+        if version > FORMAT_VERSION:
             config.format_version, config.packings = version, packings
         return (config, unused) if return_unused_kwargs else config
 
@@ -82,10 +86,15 @@ class NF4Config(QuantizationConfigMixin):
         """The keywords with which `quantize_` packs the same weights in the same way."""
         return {**options_of(self), "quantize_embeddings": self.quantize_embeddings}
 
+    def servable(self, chosen: list[convert.Target]) -> list[convert.Target]:
+        """Those of `chosen` that the table can hold."""
+        fmt = format_for(1, **options_of(self))
+        return convert.servable(chosen, fmt, self.experts_along_inputs)
+
     def packing_for(self, module: nn.Module, attribute: str) -> Packing:
         """What a dense weight is quantized to."""
         swapped = self.experts_along_inputs and convert.is_inputs_first(module, attribute)
-        return Packing(**options_of(self), swapped=swapped)
+        return Packing.chosen_by(swapped, **options_of(self))
 
     def stored_packing(self, name: str, prefix: str = "") -> Packing:
         """How a saved model holds a packed weight. The files may add or lack the model's prefix."""
@@ -93,32 +102,36 @@ class NF4Config(QuantizationConfigMixin):
             for entry in self.packings:
                 if key in entry["weights"]:
                     return Packing(**{field: entry[field] for field in entry.keys() - {"weights"}})
-        return Packing(**options_of(self))
+        return Packing.chosen_by(**options_of(self))
 
     def describing(self, weights: dict[str, NF4Tensor], embeddings: bool) -> NF4Config:
         """The config of files that hold these weights: version 1 wherever that can say it."""
-        usual, others = Packing(**options_of(self)), defaultdict(list)
+        usual, others = Packing.chosen_by(**options_of(self)), defaultdict(list)
         for name, weight in weights.items():
             packing = Packing.of(weight)
             assert packing is not None
             expected = replace(usual, swapped=packing.swapped).row_format(weight.shape)
-            if packing.table == "nf4" and not weight.row_format.same_layout(expected):
+            as_usual = weight.row_format.same_layout(expected)
+            if packing.table == usual.table == "nf4" and not as_usual:
                 raise ValueError(
                     f"{name} is packed as {weight.row_format}, which is not the model's "
                     "quantization_config. Use shardq.save_checkpoint for mixed formats."
                 )
-            if not packing.same_kind(usual):
+            if not (as_usual and packing.same_kind(usual)):
                 others[packing].append(name)
         config = NF4Config(
             **options_of(self), skip_modules=self.skip_modules, quantize_embeddings=embeddings
         )
         if others or embeddings:
-            config.format_version = LATEST_VERSION
-            config.packings = [{**asdict(each), "weights": names} for each, names in others.items()]
+            versions = (weight.row_format.version for weight in weights.values())
+            config.format_version = max(2, config.format_version, *versions)
+            config.packings = [
+                {**each.fields(), "weights": names} for each, names in others.items()
+            ]
         return config
 
 
-def options_of(source: NF4Config | NF4Tensor) -> dict[str, Any]:
+def options_of(source: NF4Config) -> dict[str, Any]:
     """The keywords with which `to_nf4` makes this format."""
-    names = ("block_size", "scaler_block_size", "double_quant", "search")
+    names = ("block_size", "scaler_block_size", "double_quant", "search", "table")
     return {name: getattr(source, name) for name in names}

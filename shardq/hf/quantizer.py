@@ -20,7 +20,7 @@ from shardq._compat import transformers_internals
 from shardq._compat.transformers_internals import ConversionOps
 from shardq.hf.config import METHOD, NF4Config, options_of
 from shardq.kernels import ops
-from shardq.quantize import convert, loading
+from shardq.quantize import convert, loading, tensor_scales
 from shardq.tensor.nf4 import NF4Tensor, own_rows
 from shardq.tensor.packing import Packing
 
@@ -50,11 +50,11 @@ class NF4Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
         config = self.quantization_config
-        self._targets = {
-            name: config.packing_for(module, attribute)
-            for module, attribute, name in convert.targets(model, None, config.quantize_embeddings)
-            if not self._skips(name)
-        }
+        chosen = convert.targets(model, None, config.quantize_embeddings)
+        chosen = [target for target in chosen if not self._skips(target[2])]
+        if not self.pre_quantized:
+            chosen = config.servable(chosen)
+        self._targets = {name: config.packing_for(module, key) for module, key, name in chosen}
         # A saved model says by its dtypes which weights are packed.
         everything = convert.targets(model, lambda *_: True, config.quantize_embeddings)
         self._candidates = {name for _, _, name in everything}
@@ -131,6 +131,8 @@ class NF4Quantizer(HfQuantizer):
                 _set(model, name, wrapped[id(weight)])
             if isinstance(wrapped.get(id(weight), weight), NF4Tensor):
                 loading.watch(model.get_submodule(name.rpartition(".")[0]))
+        if not self.pre_quantized:
+            tensor_scales.share_({name: model.get_parameter(name) for name in self._targets})
         self.model = model
         use_grouped_experts_(model)
         trainers.declare_4bit(model)

@@ -9,22 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardq.format import NF4_VALUES
-from shardq.kernels import ops
+from shardq.kernels import ops, search
 from shardq.kernels.twins import Function, twins_of
 
 # Inputs that are rounded between two matrix products.
 TILE = 64
 
 
-@functools.cache
-def levels(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The NF4 values, and the midpoints between them."""
-    values = torch.tensor(NF4_VALUES, dtype=torch.float32, device=device)
-    return values, (values[:-1] + values[1:]) / 2
-
-
-def round_in_turn(weights: Tensor, scales: Tensor, carry: Tensor) -> Tensor:
+def round_in_turn(weights: Tensor, scales: Tensor, carry: Tensor, table: str = "nf4") -> Tensor:
     """The codes for float32 `weights` (inputs, outputs), which become the errors.
 
     `scales` has one for each weight. Row `j` is rounded after `carry[i, j]` times the error of
@@ -32,13 +24,16 @@ def round_in_turn(weights: Tensor, scales: Tensor, carry: Tensor) -> Tensor:
     """
     errors, scales, carry = weights.contiguous(), scales.contiguous(), carry.contiguous()
     codes = torch.empty_like(errors, dtype=torch.uint8)
-    kernels, table = _kernels(errors.device), levels(errors.device)
+    kernels = _kernels(errors.device)
+    values, midpoints, code_of = search.levels(errors.device, table)
     for start in range(0, len(errors), TILE):
         tile = slice(start, start + TILE)
         wanted = torch.addmm(errors[tile], carry[:start, tile].T, errors[:start])
         kernels.round_tile(
-            wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile], table
+            wanted, errors[tile], scales[tile], carry[tile, tile], codes[tile], (values, midpoints)
         )
+        if table != "nf4":  # The others' values are not in rising order.
+            codes[tile] = code_of[codes[tile].int()]
     return codes
 
 
@@ -50,7 +45,7 @@ def round_tile(
     codes: Tensor,
     levels: tuple[Tensor, Tensor],
 ) -> None:
-    """Fill `codes`, and subtract their values from `errors`. `wanted` is used up."""
+    """Fill `codes` with places in `levels`, and subtract those from `errors`. Uses `wanted` up."""
     values, midpoints = levels
     # A block of zeros has the scale 0, and takes the code for 0.
     divisors = scales.masked_fill(scales == 0, torch.inf)

@@ -89,16 +89,23 @@ def prepare(packed: Tensor) -> None:
 # A format's fields as a tuple, which unlike the format hashes without running Python code.
 Layout = tuple[int, int, int, bool, str]
 layout_of = operator.attrgetter(
-    "columns", "block_size", "scaler_block_size", "double_quant", "table"
+    "columns", "block_size", "scaler_block_size", "double_quant", "encoding"
 )
 
 
 @functools.cache
 def format_of(
-    columns: int, block_size: int, group: int, double_quant: bool, table: str, search: bool = True
+    columns: int,
+    block_size: int,
+    group: int,
+    double_quant: bool,
+    encoding: str,
+    search: bool = True,
 ) -> RowFormat:
     """The inverse of `layout_of`."""
-    return RowFormat(columns, block_size, group, double_quant, search, table)
+    table, scale_type, offsets = f"{encoding}//".split("/")[:3]
+    options = block_size, group, double_quant, search
+    return RowFormat(columns, *options, table, scale_type or None, bool(offsets))
 
 
 def _check_width(matrix: Tensor, width: int) -> None:
@@ -107,9 +114,9 @@ def _check_width(matrix: Tensor, width: int) -> None:
 
 
 def quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
-    """Pack a (rows, columns) matrix."""
+    """Pack a (rows, columns) matrix. Each row gets its own tensor scale, if the format has one."""
     if type(dense) not in PLAIN_TYPES or operators_are_watched():
-        return quantize_op(dense, *layout_of(fmt)[:4], fmt.search, fmt.table)
+        return quantize_op(dense, *layout_of(fmt)[:4], fmt.search, fmt.encoding)
     return _quantize(dense, fmt)
 
 
@@ -117,7 +124,7 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
     _check_width(dense, fmt.columns)
     if dense.is_meta or dense.numel() == 0:
         return dense.new_empty(len(dense), fmt.row_bytes, dtype=torch.uint8)
-    # Weights with another table come from files already packed, so only NF4 has a fast encoder.
+    # Only NF4 has an encoder in Triton.
     kernels = _kernels(dense.device) if fmt.table == "nf4" else reference
     packed = kernels.quantize(dense, fmt)
     if packed is None:
@@ -132,7 +139,7 @@ def _quantize(dense: Tensor, fmt: RowFormat) -> Tensor:
 def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     """Decode packed rows to a (rows, columns) matrix."""
     if type(packed) is not Tensor or operators_are_watched():
-        return dequantize_op(packed, *layout_of(fmt)[:4], dtype, fmt.table)
+        return dequantize_op(packed, *layout_of(fmt)[:4], dtype, fmt.encoding)
     return _dequantize(packed, fmt, dtype)
 
 
@@ -192,7 +199,7 @@ def linear(
     """
     layout = layout_of(fmt)
     if type(input) not in PLAIN_TYPES or type(packed) is not Tensor or operators_are_watched():
-        return linear_op(input, packed, bias, *layout[:4], transposed, fmt.table)
+        return linear_op(input, packed, bias, *layout[:4], transposed, fmt.encoding)
     rows, has_bias = packed.shape[0], bias is not None
     product = product_for(
         input.shape, layout, rows, has_bias, transposed, input.dtype, input.device
@@ -223,7 +230,7 @@ def _(
     search: bool,
     table: str = "nf4",
 ) -> Tensor:
-    fmt = RowFormat(columns, block_size, group, double_quant, search)
+    fmt = format_of(columns, block_size, group, double_quant, table, search)
     return dense.new_empty(dense.shape[0], fmt.row_bytes, dtype=torch.uint8)
 
 

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardq.format import RUN, TABLES, ZERO_CODE, RowFormat, ceil_div
-from shardq.kernels import tables
+from shardq.kernels import search, tables
+from shardq.kernels.scales import (
+    as_factors,
+    pad_to,
+    read_offsets,
+    read_scales,
+    read_tensor_scales,
+    rebased,
+    with_tensor_scale,
+    write_scales,
+    write_tail,
+)
 
 # Weights handled at a time. On a CPU this keeps the temporaries in cache.
 _CHUNK = {"cpu": 1 << 18}
@@ -34,11 +45,6 @@ def _block_chunks(fmt: RowFormat, device: torch.device) -> Iterator[tuple[slice,
             slice(start // 2, min(stop // 2, fmt.scales_offset)),
             slice(start // fmt.block_size, stop // fmt.block_size),
         )
-
-
-def _pad_to(matrix: Tensor, multiple: int, value: int = 0) -> Tensor:
-    missing = -matrix.shape[1] % multiple
-    return F.pad(matrix, (0, missing), value=value) if missing else matrix
 
 
 @functools.cache
@@ -67,78 +73,106 @@ def _swap_run_order(pairs: Tensor) -> Tensor:
 
 
 def _pack_codes(codes: Tensor) -> Tensor:
-    codes = _pad_to(codes, RUN, ZERO_CODE)
+    codes = pad_to(codes, RUN, ZERO_CODE)
     return _swap_run_order(codes[:, 0::2] | codes[:, 1::2] << 4)
 
 
-def _as_words(section: Tensor) -> Tensor:
-    return section.clone(memory_format=torch.contiguous_format).flatten().view(torch.int32)
+class Parts(NamedTuple):
+    """All that packed rows hold. A weight is `(fmt.values[code] - offset) * its block's scale`."""
+
+    codes: Tensor  # uint8 (rows, columns)
+    scales: Tensor  # float32 (rows, blocks), without the tensor scale
+    tensor_scales: Tensor | None = None  # float32 (rows, 1). One number will do for writing.
+    offsets: Tensor | None = None  # int8 (rows, blocks)
+
+    def columns(self, start: int, stop: int, block_size: int) -> Parts:
+        """`start` is on a block edge."""
+        blocks = slice(ceil_div(start, block_size), ceil_div(stop, block_size))
+        offsets = None if self.offsets is None else self.offsets[:, blocks]
+        return Parts(self.codes[:, start:stop], self.scales[:, blocks], self.tensor_scales, offsets)
 
 
-def _as_bytes(words: Tensor) -> Tensor:
-    return words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(1)
+def read_parts(packed: Tensor, fmt: RowFormat) -> Parts:
+    """Exactly what the rows of the matrix `packed` hold. A part that `fmt` lacks is None."""
+    if packed.numel() == 0 or packed.is_meta:
+        scales = packed.new_zeros(len(packed), fmt.blocks, dtype=torch.float32)
+        return Parts(
+            packed.new_empty(len(packed), fmt.columns),
+            scales,
+            scales.new_zeros(len(packed), 1) if fmt.has_tensor_scale else None,
+            scales.to(torch.int8) if fmt.offsets else None,
+        )
+    pairs = _swap_run_order(packed[:, : fmt.scales_offset])
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, : fmt.columns]
+    tail = read_scales(packed, fmt), read_tensor_scales(packed, fmt), read_offsets(packed, fmt)
+    return Parts(codes, *tail)
 
 
-def _write_scales(packed: Tensor, scales: Tensor, fmt: RowFormat) -> None:
-    packed[:, fmt.scales_offset :] = 0
-    if not fmt.double_quant:
-        packed[:, fmt.scales_offset : fmt.groups_offset] = _as_bytes(scales)
-        return
-    group = min(fmt.scaler_block_size, fmt.blocks)
-    bits = _pad_to(scales.view(torch.int32), group).unflatten(1, (-1, group))
-    exponents = bits >> 23 & 255
-    encoded = torch.zeros_like(bits)
-    bases: list[Tensor] = []
-    for window in (3, 2, 1, 0):
-        base = (exponents.amax(2, keepdim=True) - 3).clamp_(min=0)
-        inside = (exponents >= base) & (exponents > 0)
-        byte = bits >> 24 & 128 | (exponents - base) << 5 | bits >> 18 & 28 | window
-        encoded = torch.where(inside, byte, encoded)
-        exponents = exponents.masked_fill(inside, 0)
-        bases.insert(0, base)
-    start = fmt.scales_offset
-    packed[:, start : start + fmt.blocks] = encoded.flatten(1)[:, : fmt.blocks]
-    packed[:, fmt.groups_offset : fmt.padding_offset] = torch.cat(bases, 2).flatten(1)
+def write_parts(parts: Parts, fmt: RowFormat, exactly: bool = True) -> Tensor:
+    """The inverse of `read_parts`. Raises if `fmt` cannot hold the scales without loss.
 
-
-def _read_scales(packed: Tensor, fmt: RowFormat) -> Tensor:
-    start = fmt.scales_offset
-    if not fmt.double_quant:
-        words = _as_words(packed[:, start : fmt.groups_offset])
-        return words.view(len(packed), fmt.blocks).view(torch.float32)
-    byte = packed[:, start : start + fmt.blocks].int()
-    group = torch.arange(fmt.blocks, device=packed.device) // fmt.scaler_block_size
-    base = packed[:, fmt.groups_offset : fmt.padding_offset].gather(1, 4 * group + (byte & 3))
-    bits = ((byte & 128) << 24) + (base.int() << 23) + ((byte & 124) << 18)
-    return bits.masked_fill_(byte == 0, 0).view(torch.float32)
-
-
-def pack_rows(codes: Tensor, scales: Tensor, fmt: RowFormat, exactly: bool = True) -> Tensor:
-    """Pack uint8 codes (rows, columns) and float32 scales (rows, blocks) without loss.
-
-    Unless `exactly`, a scale that finds no window is stored as zero.
+    Unless `exactly`, nothing is checked, and a scale that finds no window is stored as zero.
     """
-    packed = codes.new_empty(len(codes), fmt.row_bytes)
+    given = parts.tensor_scales is not None, parts.offsets is not None
+    if given != (fmt.has_tensor_scale, fmt.offsets):
+        raise ValueError(f"The tensor scale and the offsets must be those that {fmt} has.")
+    packed = parts.codes.new_empty(len(parts.codes), fmt.row_bytes)
     if packed.numel() == 0 or packed.is_meta:
         return packed
-    packed[:, : fmt.scales_offset] = _pack_codes(codes)
-    _write_scales(packed, scales.contiguous(), fmt)
-    if exactly and fmt.double_quant and not torch.equal(_read_scales(packed, fmt), scales):
+    packed[:, : fmt.scales_offset] = _pack_codes(parts.codes)
+    write_tail(packed, fmt, parts.scales, parts.tensor_scales, parts.offsets)
+    if exactly and fmt.scale_bytes < 4 and not torch.equal(read_scales(packed, fmt), parts.scales):
         raise ValueError(
-            "These block scales do not fit 8 bits exactly: they are too precise, or too far "
+            f"These block scales are not exact as {fmt.scale_type}."
+            if fmt.scale_type
+            else "These block scales do not fit 8 bits exactly: they are too precise, or too far "
             "apart to share a row. Use double_quant=False."
         )
     return packed
 
 
+def pack_rows(codes: Tensor, scales: Tensor, fmt: RowFormat, exactly: bool = True) -> Tensor:
+    """`write_parts`, for a format that has only codes and scales."""
+    return write_parts(Parts(codes, scales), fmt, exactly)
+
+
 def unpack_rows(packed: Tensor, fmt: RowFormat) -> tuple[Tensor, Tensor]:
     """The inverse of `pack_rows`."""
-    if packed.numel() == 0 or packed.is_meta:
-        scales = packed.new_empty(len(packed), fmt.blocks, dtype=torch.float32)
-        return packed.new_empty(len(packed), fmt.columns), scales
-    pairs = _swap_run_order(packed[:, : fmt.scales_offset])
-    codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
-    return codes[:, : fmt.columns], _read_scales(packed, fmt)
+    if fmt.has_tensor_scale or fmt.offsets:
+        raise ValueError(f"Codes and scales are not all of {fmt}; use read_parts.")
+    return read_parts(packed, fmt)[:2]
+
+
+def join_parts(pieces: Sequence[Parts], fmt: RowFormat) -> Parts:
+    """Put pieces side by side. Where their tensor scales differ, a row takes the coarsest."""
+    codes, scales, tensor_scales, offsets = zip(*pieces, strict=True)
+    common = None
+    if fmt.has_tensor_scale:
+        own = torch.cat(tensor_scales, 1)
+        used = torch.stack([each.any(1) for each in scales], 1)
+        used |= ~used.any(1, keepdim=True)
+        common = own.gather(1, (as_factors(own, fmt) * used).argmax(1, keepdim=True))
+        pairs = zip(scales, tensor_scales, strict=True)
+        scales = tuple(rebased(each, old, common, fmt) for each, old in pairs)
+    joined = torch.cat(offsets, 1) if fmt.offsets else None
+    return Parts(torch.cat(codes, 1), torch.cat(scales, 1), common, joined)
+
+
+def largest_factor(packed: Tensor, fmt: RowFormat) -> Tensor:
+    """The coarsest of the rows' tensor scales, as a multiplier."""
+    tensor_scales = read_tensor_scales(packed, fmt)
+    assert tensor_scales is not None
+    return as_factors(tensor_scales, fmt).amax()
+
+
+def rebase_(packed: Tensor, fmt: RowFormat, factor: Tensor | float) -> None:
+    """Give every row the tensor scale that multiplies by `factor`, at least `largest_factor`."""
+    for rows in packed.split(ceil_div(_DEFAULT_CHUNK, fmt.blocks)):
+        old = read_tensor_scales(rows, fmt)
+        assert old is not None
+        new = as_factors(torch.zeros_like(old) + factor, fmt)
+        scales = rebased(read_scales(rows, fmt), old, new, fmt)
+        write_tail(rows, fmt, scales, new, read_offsets(rows, fmt))
 
 
 def _reciprocal(scale_bits: Tensor) -> Tensor:
@@ -170,7 +204,7 @@ def _search(blocks: Tensor, centre: Tensor, largest: int) -> Tensor:
 
 
 def _fit_table(blocks: Tensor, fmt: RowFormat, largest: int) -> tuple[Tensor, Tensor]:
-    """Codes and scales for a table other than NF4.
+    """Codes and scales for a table other than NF4, under the scales of versions 1 and 2.
 
     The peak is tried on each of the table's larger values, which is where the tools that write
     these formats put it. So writing a weight's own values back keeps them.
@@ -211,8 +245,30 @@ def _quantize_blocks(blocks: Tensor, fmt: RowFormat, largest: int) -> tuple[Tens
     return codes, bits.masked_fill(peak == 0, 0).view(torch.float32)
 
 
+def _quantize_served(dense: Tensor, fmt: RowFormat) -> Tensor | None:
+    packed = dense.new_empty(len(dense), fmt.row_bytes, dtype=torch.uint8)
+    for rows in row_chunks(dense, fmt):
+        some = dense[rows]
+        blocks = pad_to(some.float(), fmt.block_size).contiguous().unflatten(1, (fmt.blocks, -1))
+        if not blocks.abs().amax().isfinite():
+            return None
+        own = search.tensor_scales_for(some, fmt)
+        scales = search.best_scales(blocks, fmt, dense.dtype, own)
+        if scales.isnan().any():
+            raise ValueError(
+                f"Cannot quantize a weight of {float(blocks.abs().amax()):.3g} to {fmt.table}, "
+                f"whose scales are {fmt.scale_type}. Use table='nf4', or keep it dense."
+            )
+        codes = search.nearest_codes(blocks, with_tensor_scale(scales, own, fmt), fmt.table)
+        packed[rows, : fmt.scales_offset] = _pack_codes(codes.flatten(1)[:, : fmt.columns])
+        write_tail(packed[rows], fmt, scales, own)
+    return packed
+
+
 def quantize(dense: Tensor, fmt: RowFormat) -> Tensor | None:
-    """Pack a matrix with at least one weight. None if it holds NaN or Inf."""
+    """Pack a matrix with at least one weight, each row alone. None if it holds NaN or Inf."""
+    if fmt.scale_type:
+        return _quantize_served(dense, fmt)
     packed = dense.new_empty(len(dense), fmt.row_bytes, dtype=torch.uint8)
     largest = tables.largest_scale(dense.dtype, fmt.double_quant)
     for rows in row_chunks(dense, fmt):
@@ -220,13 +276,13 @@ def quantize(dense: Tensor, fmt: RowFormat) -> Tensor | None:
         scales = dense.new_empty(count, fmt.blocks, dtype=torch.float32)
         for columns, code_bytes, blocks in _block_chunks(fmt, dense.device):
             part = dense[rows, columns]
-            padded = _pad_to(part.float(), fmt.block_size).contiguous()
+            padded = pad_to(part.float(), fmt.block_size).contiguous()
             result = _quantize_blocks(padded.view(-1, fmt.block_size), fmt, largest)
             if result is None:
                 return None
             packed[rows, code_bytes] = _pack_codes(result[0].view(count, -1)[:, : part.shape[1]])
             scales[:, blocks] = result[1].view(count, -1)
-        _write_scales(packed[rows], scales, fmt)
+        write_scales(packed[rows], scales, fmt)
     return packed
 
 
@@ -237,18 +293,23 @@ def dequantize(packed: Tensor, fmt: RowFormat, dtype: torch.dtype) -> Tensor:
     # Scales are few, so they are decoded for many chunks at once.
     step = ceil_div(_DEFAULT_CHUNK, fmt.columns)
     for some_packed, some_dense in zip(packed.split(step), dense.split(step), strict=True):
-        scales = _read_scales(some_packed, fmt).unsqueeze(2)
+        scales, offsets = read_scales(some_packed, fmt), read_offsets(some_packed, fmt)
+        scales = with_tensor_scale(scales, read_tensor_scales(some_packed, fmt), fmt).unsqueeze(2)
         for rows in row_chunks(some_packed, fmt):
             for columns, code_bytes, blocks in _block_chunks(fmt, packed.device):
                 index = _swap_run_order(some_packed[rows, code_bytes]).int()
                 values = _lookup(pairs, index).view(torch.float32)
+                if offsets is not None:
+                    spread = offsets[rows, blocks].repeat_interleave(fmt.block_size, 1)
+                    width = min(values.shape[1], spread.shape[1])
+                    values[:, :width] -= spread[:, :width]
                 _scale_into(some_dense[rows, columns], values, scales[rows, blocks], fmt)
     return dense
 
 
 def _scale_into(out: Tensor, values: Tensor, scales: Tensor, fmt: RowFormat) -> None:
     width, shape = out.shape[1], (-1, fmt.block_size)
-    values = _pad_to(values[:, :width], fmt.block_size).unflatten(1, shape)
+    values = pad_to(values[:, :width], fmt.block_size).unflatten(1, shape)
     if width % fmt.block_size == 0 and out.dtype == torch.float32:
         torch.mul(values, scales, out=out.unflatten(1, shape))
     else:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.hub import tqdm
 
 from shardq import _world
+from shardq.kernels.scales import read_tensor_scales
 from shardq.quantize import solver, updates
 from shardq.quantize.batches import Batch, Calibration, read_batches
 from shardq.quantize.moments import Key, Moments, Watcher
@@ -174,7 +175,9 @@ class Calibrator:
                 if self._updating:
                     packed = updates.solve(shard.to(dense.device), dense, total, usage)
                 else:
-                    packed = solver.solve(dense, usage, shard.row_format, rows_are_inputs)
+                    fmt = shard.row_format
+                    tensor_scale = read_tensor_scales(shard.packed[:1], fmt)  # As on other ranks.
+                    packed = solver.solve(dense, usage, fmt, rows_are_inputs, tensor_scale)
             shard.packed.copy_(packed[kept])
             self._solved.add((name, index))
 

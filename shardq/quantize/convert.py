@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from shardq._compat.torch_internals import local_part, unwrap
-from shardq.quantize import loading
+from shardq.format import RowFormat, format_for
+from shardq.quantize import loading, tensor_scales
 from shardq.quantize.batches import Calibration
 from shardq.quantize.calibration import recode_
 from shardq.tensor import NF4Tensor, to_nf4
 from shardq.tensor.nf4 import as_swapped
 
 Filter = Callable[[nn.Module, str], bool]
+Target = tuple[nn.Module, str, str]
 Model = TypeVar("Model", bound=nn.Module)
 
 _HEAD_NAMES = ("lm_head", "embed_out", "output", "head", "score", "classifier", "qa_outputs")
@@ -25,6 +28,11 @@ _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 def _is_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    # By name, since the core does not import transformers.
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
 
 
 def is_inputs_first(module: nn.Module, attribute: str) -> bool:
@@ -47,9 +55,8 @@ def _weight_names(module: nn.Module) -> list[str]:
     own = dict(module.named_parameters(recurse=False))
     if _is_experts(module):
         return [name for name, param in own.items() if param.dim() == 3]
-    # By name, since the core does not import transformers.
-    is_conv1d = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-    return ["weight"] if "weight" in own and (isinstance(module, nn.Linear) or is_conv1d) else []
+    is_linear = isinstance(module, nn.Linear) or _is_conv1d(module)
+    return ["weight"] if "weight" in own and is_linear else []
 
 
 def default_filter(model: nn.Module) -> Filter:
@@ -80,7 +87,7 @@ def default_filter(model: nn.Module) -> Filter:
 
 def targets(
     model: nn.Module, filter_fn: Filter | None = None, quantize_embeddings: bool = False
-) -> list[tuple[nn.Module, str, str]]:
+) -> list[Target]:
     """The (module, attribute, qualified name) of each weight that `quantize_` would convert."""
     accepts = filter_fn or default_filter(model)
     tables = token_tables(model) if quantize_embeddings else []
@@ -90,6 +97,45 @@ def targets(
         for weight in (["weight"] if module in tables else _weight_names(module))
         if not isinstance(local_part(getattr(module, weight)), NF4Tensor) and accepts(module, name)
     ]
+
+
+def servable(chosen: list[Target], fmt: RowFormat, experts_along_inputs: bool) -> list[Target]:
+    """Those of `chosen` whose rows a server can hold in `fmt`. A warning names the others."""
+    if not fmt.served_as:
+        return chosen
+    kept, ragged, crosswise = [], [], []
+    for module, attribute, name in chosen:
+        inputs_first = is_inputs_first(module, attribute)
+        swapped = inputs_first and experts_along_inputs
+        if getattr(module, attribute).shape[-2 if swapped else -1] % fmt.block_size:
+            ragged.append(name)
+            continue
+        kept.append((module, attribute, name))
+        if _is_conv1d(module) or inputs_first != swapped:
+            crosswise.append(name)
+    if ragged:
+        warnings.warn(
+            f"These weights stay dense, since {fmt.served_as} needs rows that are a multiple of "
+            f"{fmt.block_size} long: {_listed(ragged)}. table='nf4' holds any shape.",
+            stacklevel=3,
+        )
+    if crosswise:
+        warnings.warn(
+            f"These weights have their {fmt.served_as} blocks along the outputs, where servers "
+            f"need them along the inputs, so no export keeps their bytes: {_listed(crosswise)}.",
+            stacklevel=3,
+        )
+    return kept
+
+
+def _listed(names: list[str]) -> str:
+    """Names that differ only in the number of a layer are given once."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[tuple("*" if part.isdigit() else part for part in name.split("."))].append(name)
+    return ", ".join(
+        first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()
+    )
 
 
 def pack(dense: Tensor, swapped: bool, **options: Any) -> NF4Tensor:
@@ -137,7 +183,8 @@ def quantize_(
         experts_along_inputs: Block the experts that a model holds transposed along their inputs,
             as all others are. False blocks them along their outputs, for an adapter that was
             checkpointed on such a base.
-        **options: Passed to `to_nf4`.
+        **options: Passed to `to_nf4`. With a server's `table`, weights whose rows are not whole
+            blocks stay dense.
     """
     to_nf4(torch.empty(0, device="meta"), **options)  # Bad options fail even with no weights.
 
@@ -149,11 +196,14 @@ def quantize_(
             raise ValueError(f"{name}: {error}") from None
 
     owners, chosen, ready = owners_of(model), targets(model, filter_fn, quantize_embeddings), {}
+    chosen = servable(chosen, format_for(1, **options), experts_along_inputs)
     if calibration is not None:  # It runs the dense model, so nothing is replaced until the end.
         ready = {name: packed(module, attribute, name) for module, attribute, name in chosen}
+        tensor_scales.share_(ready)
         recode_(model, ready, calibration)
     for module, attribute, name in chosen:
         dense = getattr(module, attribute)
         if not isinstance(dense, NF4Tensor):  # Otherwise it is tied to an earlier one.
             install(ready[name] if ready else packed(module, attribute, name), owners[id(dense)])
+    tensor_scales.share_({name: getattr(module, attribute) for module, attribute, name in chosen})
     return model

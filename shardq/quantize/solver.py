@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardq.format import NF4_VALUES, RowFormat
-from shardq.kernels import feedback, ops, reference, tables
+from shardq.kernels import feedback, ops, reference, search, tables
+from shardq.kernels.reference import Parts
+from shardq.kernels.scales import with_tensor_scale
 
 FEWEST_TOKENS = 32
 # Shares of an input's own mean square, and of the mean input's, that are added to the former.
@@ -61,34 +63,71 @@ def usage_of(moments: Tensor, tokens: int) -> Usage | None:
     return Usage(rising.flip(0), factor.div_(pivots).flip(0, 1), cost)
 
 
-def solve(dense: Tensor, usage: Usage | None, fmt: RowFormat, rows_are_inputs: bool) -> Tensor:
-    """Pack the matrix `dense`. Without `usage`, these are the bytes that `to_nf4` gives.
+def solve(
+    dense: Tensor,
+    usage: Usage | None,
+    fmt: RowFormat,
+    rows_are_inputs: bool,
+    tensor_scales: Tensor | None = None,
+) -> Tensor:
+    """Pack the matrix `dense`. Without `usage`, these are the bytes that `ops.quantize` gives.
 
     A row that is an output is solved on its own, so any of them may be left out. Rows that are
-    inputs, as in GPT-2's `Conv1D`, make up for each other and must all be there.
+    inputs, as in GPT-2's `Conv1D`, make up for each other and must all be there. If the format has
+    a tensor scale, `tensor_scales` fixes it, with one number or one for each row.
     """
-    plain = ops.quantize(dense, fmt)
     if usage is None or dense.numel() == 0:
-        return plain
-    scales = reference.unpack_rows(plain, fmt)[1]
-    if fmt.search and not rows_are_inputs:
-        for rows in reference.row_chunks(dense, fmt):
-            scales[rows] = _search(dense[rows], usage.cost, scales[rows], fmt)
-    return round_with(scales, dense, usage, fmt, rows_are_inputs)
+        return ops.quantize(dense, fmt)
+    if fmt.scale_type:
+        cost = None if rows_are_inputs else usage.cost
+        parts = _served_scales(dense, cost, fmt, tensor_scales)
+    else:
+        parts = reference.read_parts(ops.quantize(dense, fmt), fmt)
+        if fmt.search and fmt.table == "nf4" and not rows_are_inputs:
+            for rows in reference.row_chunks(dense, fmt):
+                parts.scales[rows] = _search(dense[rows], usage.cost, parts.scales[rows], fmt)
+    return round_with(parts, dense, usage, fmt, rows_are_inputs)
 
 
 def round_with(
-    scales: Tensor, dense: Tensor, usage: Usage, fmt: RowFormat, rows_are_inputs: bool
+    parts: Parts, dense: Tensor, usage: Usage, fmt: RowFormat, rows_are_inputs: bool
 ) -> Tensor:
-    """Pack `dense` under these scales, each code making up for the errors before it."""
-    if rows_are_inputs:
-        spread = scales[usage.order].repeat_interleave(fmt.block_size, 1)[:, : fmt.columns]
-    else:
-        spread = scales.T[usage.order // fmt.block_size]
-    by_input = dense if rows_are_inputs else dense.T
-    ordered = feedback.round_in_turn(by_input[usage.order].float(), spread, usage.carry)
+    """Pack `dense` with all of `parts` but its codes. Each makes up for the errors before it."""
+
+    def spread(of_blocks: Tensor) -> Tensor:
+        if rows_are_inputs:
+            return of_blocks[usage.order].repeat_interleave(fmt.block_size, 1)[:, : fmt.columns]
+        return of_blocks.T[usage.order // fmt.block_size]
+
+    scales = spread(with_tensor_scale(parts.scales, parts.tensor_scales, fmt))
+    weights = (dense if rows_are_inputs else dense.T)[usage.order].float()
+    if parts.offsets is not None:
+        weights += spread(parts.offsets) * scales
+    ordered = feedback.round_in_turn(weights, scales, usage.carry, fmt.table)
     codes = torch.empty_like(ordered).index_copy_(0, usage.order, ordered)
-    return reference.pack_rows(codes if rows_are_inputs else codes.T.contiguous(), scales, fmt)
+    codes = codes if rows_are_inputs else codes.T.contiguous()
+    return reference.write_parts(parts._replace(codes=codes), fmt)
+
+
+def _served_scales(
+    dense: Tensor, cost: Tensor | None, fmt: RowFormat, tensor_scales: Tensor | None
+) -> Parts:
+    """Parts with no codes yet."""
+    padding, shape = (0, -fmt.columns % fmt.block_size), (-1, fmt.block_size)
+    cost = None if cost is None else F.pad(cost, padding).unflatten(0, shape)
+    if tensor_scales is None:
+        tensor_scales = search.tensor_scales_for(dense, fmt)
+    else:
+        tensor_scales = tensor_scales.to(dense.device).reshape(-1, 1).expand(len(dense), 1)
+    scales = dense.new_empty(len(dense), fmt.blocks, dtype=torch.float32)
+    for rows in reference.row_chunks(dense, fmt):
+        blocks = F.pad(dense[rows].float(), padding).contiguous().unflatten(1, shape)
+        own = None if tensor_scales is None else tensor_scales[rows]
+        scales[rows] = search.best_scales(blocks, fmt, dense.dtype, own, cost)
+    if scales.isnan().any():
+        ops.quantize(dense, fmt)  # It raises, with the cause.
+    offsets = torch.zeros_like(scales, dtype=torch.int8) if fmt.offsets else None
+    return Parts(scales.new_empty(0, dtype=torch.uint8), scales, tensor_scales, offsets)
 
 
 @functools.cache

@@ -35,15 +35,15 @@ def solve(before: NF4Tensor, after: Tensor, moments: Tensor, usage: solver.Usage
         return float((ops.dequantize(packed, fmt, torch.float32).sub_(start) * effect).sum())
 
     # A large update needs new scales, and no help.
-    best = solver.solve(after, usage, fmt, rows_are_inputs=False)
+    parts = reference.read_parts(before.packed, fmt)
+    best = solver.solve(after, usage, fmt, rows_are_inputs=False, tensor_scales=parts.tensor_scales)
     miss = abs(kept(best) - 1)
-    scales = reference.unpack_rows(before.packed, fmt)[1]
     factor, low, high = 1.0, 0.0, math.inf
     for _ in range(_TRIES):
         if not miss > _CLOSE:
             break
         packed = solver.round_with(
-            scales, start + factor * update, usage, fmt, rows_are_inputs=False
+            parts, start + factor * update, usage, fmt, rows_are_inputs=False
         )
         share = kept(packed)
         if abs(share - 1) < miss:

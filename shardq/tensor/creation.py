@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardq.format import ZERO_CODE
 from shardq.kernels import ops, reference
+from shardq.kernels.scales import read_tensor_scales
 from shardq.tensor.fallback import on_dense_values
 from shardq.tensor.nf4 import (
     LOGICAL_DTYPES,
@@ -84,11 +85,13 @@ def _join_columns(pieces: Sequence[NF4Tensor], width: int, dtype: torch.dtype) -
     sources = [(piece.packed, piece.row_format) for piece in pieces]
     packed = first._rows.new_empty(leading.numel(), fmt.row_bytes)
     for some in reference.row_chunks(packed, fmt):
-        parts = [reference.unpack_rows(rows[some], source) for rows, source in sources]
-        codes, scales = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
+        parts = [reference.read_parts(rows[some], source) for rows, source in sources]
+        codes, scales, tensor_scales, offsets = reference.join_parts(parts, fmt)
         codes = F.pad(codes, (0, width - codes.shape[1]), value=ZERO_CODE)
-        scales = F.pad(scales, (0, fmt.blocks - scales.shape[1]))
-        packed[some] = reference.pack_rows(codes, scales, fmt)
+        more = (0, fmt.blocks - scales.shape[1])
+        offsets = None if offsets is None else F.pad(offsets, more)
+        padded = reference.Parts(codes, F.pad(scales, more), tensor_scales, offsets)
+        packed[some] = reference.write_parts(padded, fmt)
     rows = packed.view(*leading, fmt.row_bytes)
     return NF4Tensor(rows, fmt, dtype, first._form, swapped=first._swapped)
 
@@ -98,6 +101,17 @@ def _adds_nothing(piece: Tensor, to: Tensor, dim: int) -> bool:
     shape = list(to.shape)
     shape[dim] = 0
     return not isinstance(piece, NF4Tensor) and list(piece.shape) == shape
+
+
+def _tensor_scales_agree(pieces: Sequence[NF4Tensor]) -> bool:
+    """Whether each row has the same in all the pieces, but for those made as zeros."""
+    held = [piece for piece in pieces if piece.numel() and not piece.is_meta]
+    found = [read_tensor_scales(piece.packed, piece.row_format) for piece in held]
+    columns = [each for each in found if each is not None]
+    if len({len(each) for each in columns}) != 1:
+        return True
+    own = torch.cat(columns, 1)
+    return bool(((own == own.amax(1, keepdim=True)) | (own == 0)).all())
 
 
 def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -118,8 +132,9 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
         widths = [t.row_format.columns for t in packed if t.row_format.columns]
         if (
             along is None
-            and len({(t.block_size, t.double_quant, t._format.table) for t in packed}) == 1
+            and len({(t.block_size, t.double_quant, t._format.encoding) for t in packed}) == 1
             and all(width % fmt.block_size == 0 for width in widths[:-1])
+            and _tensor_scales_agree(packed)
         ):
             return _join_columns(packed, sum(widths), dtype)
     return on_dense_values(aten.cat.default, tensors, dim)
@@ -147,6 +162,9 @@ def _pad(func: Any, tensor: NF4Tensor, pad: Sequence[int], value: float = 0) -> 
     if value != 0 or tensor._form != "plain" or left != 0 or right < 0:
         return on_dense_values(func, tensor, pad, value)
     if right:
+        fmt = tensor.row_format
+        if fmt.columns % fmt.block_size and (fmt.offsets or fmt.values[ZERO_CODE]):
+            return on_dense_values(func, tensor, pad, value)  # No code is zero in the last block.
         tensor = _join_columns([tensor], tensor.shape[-1] + right, tensor.dtype)
     return with_rows(tensor, func(own_rows(tensor), [0, 0, *leading], 0))
 

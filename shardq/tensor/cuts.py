@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shardq.format import RUN, RowFormat, ceil_div
 from shardq.kernels import reference
+from shardq.kernels.scales import read_scales, write_scales
 from shardq.tensor.nf4 import NF4Tensor, fold
 
 
@@ -78,12 +79,11 @@ def _cut_of(
 
 def _join_columns(parts: list[tuple[Tensor, RowFormat]], fmt: RowFormat, out: Tensor) -> None:
     """As in quantizing the whole weight, a scale that finds no window in its row becomes zero."""
-    scales = torch.cat([reference._read_scales(rows, part) for rows, part in parts], 1)
-    if parts[0][1].columns % RUN == 0:
+    if parts[0][1].columns % RUN == 0 and not (fmt.has_tensor_scale or fmt.offsets):
         codes = [rows[:, : part.scales_offset] for rows, part in parts]
         torch.cat(codes, 1, out=out[:, : fmt.scales_offset])
-        reference._write_scales(out, scales, fmt)
+        write_scales(out, torch.cat([read_scales(rows, part) for rows, part in parts], 1), fmt)
         return
     for some in reference.row_chunks(out, fmt):  # Blocks of 16 can end in the middle of a run.
-        codes = [reference.unpack_rows(rows[some], part)[0] for rows, part in parts]
-        out[some] = reference.pack_rows(torch.cat(codes, 1), scales[some], fmt, exactly=False)
+        pieces = [reference.read_parts(rows[some], part) for rows, part in parts]
+        out[some] = reference.write_parts(reference.join_parts(pieces, fmt), fmt, exactly=False)

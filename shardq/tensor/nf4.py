@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from shardq._compat import torch_internals
-from shardq.format import RowFormat
+from shardq.format import RowFormat, format_for
 from shardq.kernels import ops, reference
 
 Form = Literal["plain", "transposed", "flat"]
@@ -99,15 +99,21 @@ class NF4Tensor(Tensor):
     def from_tensor(
         cls,
         tensor: Tensor,
-        block_size: int = 64,
+        block_size: int | None = None,
         scaler_block_size: int = 256,
         *,
         double_quant: bool = True,
         search: bool = True,
+        table: str = "nf4",
     ) -> NF4Tensor:
         """The same as `to_nf4`."""
         return to_nf4(
-            tensor, block_size, scaler_block_size, double_quant=double_quant, search=search
+            tensor,
+            block_size,
+            scaler_block_size,
+            double_quant=double_quant,
+            search=search,
+            table=table,
         )
 
     @property
@@ -161,7 +167,8 @@ class NF4Tensor(Tensor):
         return self.add_(other)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        table = "" if self._format.table == "nf4" else f", table='{self._format.table}'"
+        name = self._format.served_as or self._format.encoding
+        table = "" if name == "nf4" else f", table='{name}'"
         return (
             f"NF4Tensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
             f"block_size={self.block_size}, double_quant={self.double_quant}{table})"
@@ -250,9 +257,9 @@ def own_rows(tensor: NF4Tensor) -> Tensor:
     (start, width), fmt, stored = tensor._window, tensor.row_format, fold(tensor._rows)
     packed = stored.new_empty(len(stored), fmt.row_bytes)
     for some in reference.row_chunks(stored, tensor._format):
-        codes, scales = reference.unpack_rows(stored[some], tensor._format)
-        scales = scales.narrow(1, start // fmt.block_size, fmt.blocks)
-        packed[some] = reference.pack_rows(codes.narrow(1, start, width), scales, fmt)
+        parts = reference.read_parts(stored[some], tensor._format)
+        parts = parts.columns(start, start + width, fmt.block_size)
+        packed[some] = reference.write_parts(parts, fmt)
     return packed.view(*tensor._rows.shape[:-1], fmt.row_bytes)
 
 
@@ -282,7 +289,10 @@ def decode(tensor: NF4Tensor, dtype: torch.dtype) -> Tensor:
 
 def encode(dense: Tensor, fmt: RowFormat) -> Tensor:
     """The rows of a dense tensor."""
-    return ops.quantize(fold(dense), fmt).view(*dense.shape[:-1], fmt.row_bytes)
+    packed = ops.quantize(fold(dense), fmt)
+    if fmt.has_tensor_scale and packed.numel() and not packed.is_meta:
+        reference.rebase_(packed, fmt, reference.largest_factor(packed, fmt))
+    return packed.view(*dense.shape[:-1], fmt.row_bytes)
 
 
 def encode_like(dense: Tensor, like: NF4Tensor) -> NF4Tensor:
@@ -296,20 +306,23 @@ def encode_like(dense: Tensor, like: NF4Tensor) -> NF4Tensor:
 
 def to_nf4(
     tensor: Tensor,
-    block_size: int = 64,
+    block_size: int | None = None,
     scaler_block_size: int = 256,
     *,
     double_quant: bool = True,
     search: bool = True,
+    table: str = "nf4",
 ) -> NF4Tensor:
-    """Quantize a bfloat16, float16 or float32 tensor to NF4, on its own device.
+    """Quantize a bfloat16, float16 or float32 tensor to 4 bits, on its own device.
 
     Args:
         tensor: Any shape with at least one dimension. Blocks run along the last one.
-        block_size: Weights that share a scale; a power of two from 16 to 4096.
+        block_size: Weights that share a scale; a power of two from 16 to 4096. By default 64.
         scaler_block_size: The most blocks of a row whose 8-bit scales share a group word.
         double_quant: Store scales in 8 bits. False stores them in float32.
-        search: Try ten scales for each block and keep the one with the least error.
+        search: Try about ten scales for each block and keep the one with the least error.
+        table: "nf4", or what a server runs: "int4", "iq4_nl", "mxfp4" or "nvfp4". Each of those
+            brings its own block size and type of scales; see docs/format.md.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_nf4 takes a tensor, not {type(tensor).__name__}.")
@@ -325,7 +338,8 @@ def to_nf4(
             f"Cannot quantize a {type(tensor).__name__} with layout {tensor.layout}; pass a plain "
             "dense tensor. Quantize before fully_shard or parallelize_module, not after."
         )
-    fmt = RowFormat(int(tensor.shape[-1]), block_size, scaler_block_size, double_quant, search)
+    options = block_size, scaler_block_size, double_quant, search, table
+    fmt = format_for(int(tensor.shape[-1]), *options)
     if isinstance(tensor, NF4Tensor):
         if tensor._form == "plain" and tensor.row_format.same_layout(fmt):
             return NF4Tensor(own_rows(tensor).clone(), fmt, tensor.dtype)

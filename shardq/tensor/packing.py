@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardq._compat import fsdp_internals
 from shardq._compat.torch_internals import local_part
-from shardq.format import RowFormat, ceil_div
+from shardq.format import RowFormat, ceil_div, format_for
 from shardq.tensor.nf4 import NF4Tensor, as_swapped
 
 
@@ -25,6 +25,8 @@ class Packing:
     search: bool = True
     table: str = "nf4"
     swapped: bool = False
+    scale_type: str | None = None
+    offsets: bool = False
 
     @classmethod
     def of(cls, weight: Tensor) -> Packing | None:
@@ -32,17 +34,32 @@ class Packing:
         shard = local_part(weight)
         if not isinstance(shard, NF4Tensor):
             return None
-        fields = asdict(shard._format)
-        del fields["columns"]
-        return cls(**fields, swapped=shard._swapped)
+        return cls._like(shard._format, shard._swapped)
+
+    @classmethod
+    def chosen_by(cls, swapped: bool = False, **options: Any) -> Packing:
+        """What `to_nf4` makes with these options."""
+        return cls._like(format_for(1, **options), swapped)
+
+    @classmethod
+    def _like(cls, fmt: RowFormat, swapped: bool) -> Packing:
+        options = fmt.block_size, fmt.scaler_block_size, fmt.double_quant, fmt.search
+        return cls(*options, fmt.table, swapped, fmt.scale_type, fmt.offsets)
+
+    def fields(self) -> dict[str, Any]:
+        """For files. Those of version 3 are left out where unused, so that older readers cope."""
+        later = ("scale_type", "offsets")
+        return {name: value for name, value in asdict(self).items() if value or name not in later}
 
     def same_kind(self, other: Packing) -> bool:
-        """Whether they differ at most in the options of `to_nf4`, which are the user's choice."""
-        return (self.table, self.swapped) == (other.table, other.swapped)
+        """Whether they differ at most in NF4's options, which are the user's choice."""
+        kinds = {(p.table, p.swapped, p.scale_type, p.offsets) for p in (self, other)}
+        return len(kinds) == 1
 
     def row_format(self, shape: Sequence[int]) -> RowFormat:
         options = self.block_size, self.scaler_block_size, self.double_quant, self.search
-        return RowFormat(shape[-2 if self.swapped else -1], *options, self.table)
+        encoding = self.table, self.scale_type, self.offsets
+        return RowFormat(shape[-2 if self.swapped else -1], *options, *encoding)
 
     def rows_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         leading = (*shape[:-2], shape[-1]) if self.swapped else shape[:-1]

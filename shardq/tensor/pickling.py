@@ -14,7 +14,7 @@ from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, as_swapped, from_packed, han
 def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor:
     """Stored files call this by its name, `shardq._rebuild_nf4`: never rename it."""
     table = "nf4" if version == FORMAT_VERSION else fields.get("table")
-    if version not in (FORMAT_VERSION, LATEST_VERSION) or table not in TABLES:
+    if version not in range(FORMAT_VERSION, LATEST_VERSION + 1) or table not in TABLES:
         raise ValueError(
             f"This packed weight has format version {version!r} and the table {table!r}, but this "
             f"shardq reads versions up to {LATEST_VERSION} and {', '.join(TABLES)}. Upgrade shardq."
@@ -27,6 +27,8 @@ def _rebuild_nf4(version: int, packed: Tensor, fields: dict[str, Any]) -> Tensor
         fields["double_quant"],
         fields["search"],
         table,
+        fields.get("scale_type"),
+        fields.get("offsets", False),
     )
     tensor: Tensor = from_packed(packed, shape, fields["dtype"], fmt)
     if fields.get("swapped"):
@@ -61,7 +63,9 @@ def _reduce(func: Any, tensor: NF4Tensor, protocol: int) -> tuple[Any, ...]:
     if tensor._swapped:
         fields["swapped"] = True
     # A reader of version 1 ignores "swapped", which only in a flat view changes the values.
-    version = LATEST_VERSION if tensor._swapped and tensor._form == "flat" else fmt.version
+    version = max(fmt.version, 2 if tensor._swapped and tensor._form == "flat" else FORMAT_VERSION)
     if version > FORMAT_VERSION:
         fields["table"] = fmt.table
+    if version > 2:
+        fields |= {"scale_type": fmt.scale_type, "offsets": fmt.offsets}
     return _rebuild_nf4, (version, packed, fields)

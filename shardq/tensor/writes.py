@@ -12,6 +12,7 @@ from torch import Tensor
 from shardq._compat import torch_internals
 from shardq.format import RowFormat
 from shardq.kernels import ops, reference
+from shardq.kernels.scales import with_tensor_scale
 from shardq.tensor.creation import with_rows
 from shardq.tensor.nf4 import (
     FUNCTIONS,
@@ -39,8 +40,9 @@ def _warn_merge() -> None:
 
 
 def _described(weight: NF4Tensor) -> str:
+    name = weight._format.served_as or weight._format.table
     return (
-        f"an {weight._format.table.upper()} weight with block_size={weight.block_size}, "
+        f"an {name.upper()} weight with block_size={weight.block_size}, "
         f"double_quant={weight.double_quant}"
     )
 
@@ -58,12 +60,22 @@ def store_rows(target: NF4Tensor, rows: Tensor, non_blocking: bool = False) -> N
     old, new = fold(target._rows), fold(rows.to(target.device).expand(*target._rows.shape[:-1], -1))
     merged = torch.empty_like(old)
     for some in reference.row_chunks(old, whole):
-        codes, scales = reference.unpack_rows(old[some], whole)
-        new_codes, new_scales = reference.unpack_rows(new[some], part)
-        codes.narrow(1, start, width).copy_(new_codes)
-        scales.narrow(1, start // whole.block_size, part.blocks).copy_(new_scales)
-        merged[some] = reference.pack_rows(codes, scales, whole)
+        held, size = reference.read_parts(old[some], whole), whole.block_size
+        before, after = (
+            held.columns(0, start, size),
+            held.columns(start + width, whole.columns, size),
+        )
+        pieces = before, reference.read_parts(new[some], part), after
+        merged[some] = reference.write_parts(reference.join_parts(pieces, whole), whole)
     target._rows.copy_(merged.view(target._rows.shape))
+
+
+def _converted(parts: reference.Parts, old: RowFormat, fmt: RowFormat) -> Tensor:
+    """Raises ValueError where `fmt` cannot hold these values."""
+    if old.scale_type != fmt.scale_type:
+        scales = with_tensor_scale(parts.scales, parts.tensor_scales, old)
+        parts = parts._replace(scales=scales, tensor_scales=None)
+    return reference.write_parts(parts, fmt)
 
 
 def _exact_rows(source: NF4Tensor, fmt: RowFormat) -> Tensor | None:
@@ -77,7 +89,7 @@ def _exact_rows(source: NF4Tensor, fmt: RowFormat) -> Tensor | None:
     packed = stored.new_empty(len(stored), fmt.row_bytes)
     try:
         for some in reference.row_chunks(stored, fmt):
-            packed[some] = reference.pack_rows(*reference.unpack_rows(stored[some], old), fmt)
+            packed[some] = _converted(reference.read_parts(stored[some], old), old, fmt)
     except ValueError:
         return None
     return packed.view(*rows.shape[:-1], fmt.row_bytes)

@@ -118,7 +118,7 @@ def test_saving_keeps_the_bytes(kind, files, tmp_path):
     model = shardq.from_pretrained(folder)
     model.save_pretrained(tmp_path / "saved")
     config = json.loads((tmp_path / "saved" / "config.json").read_text())
-    assert config["quantization_config"]["format_version"] == 2
+    assert config["quantization_config"]["format_version"] == (3 if "nvfp4" in kind else 2)
     for load in (shardq.from_pretrained, AutoModelForCausalLM.from_pretrained):
         loaded = load(tmp_path / "saved")
         assert packings_in(loaded) == packings_in(model)

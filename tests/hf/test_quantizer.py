@@ -67,7 +67,7 @@ def test_version_1_still_opens(device):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "version 3.*Upgrade"), ({"block_size": 16}, "Restore the config")],
+    [({"format_version": 4}, "version 4.*Upgrade"), ({"block_size": 16}, "Restore the config")],
 )
 def test_a_config_that_does_not_fit_is_refused(change, message, saved, tmp_path, device):
     quantized(saved(), device, double_quant=False).save_pretrained(tmp_path)

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from shardq.format import RowFormat
-from shardq.kernels.feedback import TILE, levels
+from shardq.kernels.feedback import TILE
+from shardq.kernels.search import levels
 from shardq.kernels.step.reference import ClampedSwiglu, Heads
 from shardq.kernels.triton import dequantize, feedback, grouped, quantize, startup, step, tiles
 from shardq.kernels.triton.matmul import Matmul
@@ -65,7 +66,7 @@ def codec(fmt=USUAL, dtype=torch.bfloat16):
 def rounding_with_feedback():
     weights, carry = empty(TILE, 14336, dtype=torch.float32), torch.empty(TILE, TILE)
     codes = empty(*weights.shape, dtype=torch.uint8)
-    feedback.round_tile(weights, weights, weights, carry, codes, levels(CPU))
+    feedback.round_tile(weights, weights, weights, carry, codes, levels(CPU, "nf4")[:2])
 
 
 @compiled()

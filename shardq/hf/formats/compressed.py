@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -61,6 +62,8 @@ def _fp4(parts: dict[str, Stored], tiles: Sequence[tuple[int, int]]) -> Nibbles:
     codes, stored = parts["_packed"], parts["_scale"]
     is_mx = stored.dtype in (torch.uint8, torch.float8_e8m0fnu)
     packing, divisor = (schemes.MXFP4, None) if is_mx else (schemes.NVFP4, parts["_global_scale"])
+    if not is_mx and stored.dtype != torch.float8_e4m3fn:  # Then only float32 is sure to hold them.
+        packing = replace(packing, scale_type=None)
     if codes.dtype != torch.uint8 or (divisor and math.prod(divisor.shape) != 1):
         raise schemes.unsupported(f"an unknown kind of compressed-tensors (it holds {codes.name})")
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])

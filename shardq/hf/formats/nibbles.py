@@ -11,7 +11,7 @@ from shardq.format import RowFormat
 from shardq.hf.formats.files import Span, Stored
 from shardq.hf.formats.matrices import Matrix
 from shardq.hf.formats.scales import Scales
-from shardq.kernels.reference import pack_rows
+from shardq.kernels.reference import Parts, pack_rows, write_parts
 from shardq.tensor.packing import Packing
 
 # For each table, the code of each nibble. E2M1 is a sign and a magnitude; INT4 is offset by 8.
@@ -43,7 +43,7 @@ class Nibbles(Matrix):
     def _decode(
         self, data: list[torch.Tensor], start: int, stop: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A code for each weight, and a float32 scale for each tile."""
+        """A code for each weight, and a float32 scale for each tile, divided by the divisor."""
         order = _CODES[self.packing.table]
         pairs = data[0].new_tensor([(low, high) for high in order for low in order])
         codes = pairs.view(torch.int16).flatten().index_select(0, data[0].int()).view(torch.uint8)
@@ -67,12 +67,19 @@ class Nibbles(Matrix):
             row_format.table == self.packing.table
             and (width % row_format.block_size == 0 or width == self.shape[-1])
             and (self.packing.double_quant or not row_format.double_quant)
+            and row_format.scale_type in (None, self.packing.scale_type)
+            and not row_format.offsets
         )
 
     def packed(
         self, data: list[torch.Tensor], start: int, stop: int, row_format: RowFormat
     ) -> torch.Tensor:
         codes, scales = self._decode(data, start, stop)
+        if self.divisor and row_format.has_tensor_scale:
+            undivided = self.scales.of_rows(data[1], start, stop)
+            return write_parts(
+                Parts(codes, undivided, data[2].view(self.divisor.dtype)), row_format
+            )
         scales = self.scales.spread(scales, row_format.block_size)
         if not row_format.double_quant:
             return pack_rows(codes, scales, row_format)

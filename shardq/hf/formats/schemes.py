@@ -13,9 +13,9 @@ from shardq.format import BLOCK_SIZES
 from shardq.hf.config import METHOD, NF4Config
 from shardq.tensor.packing import Packing
 
-# Powers of two fit a scale byte. The others' scales are exact only in float32.
+# Powers of two fit a scale byte. compressed-tensors divides NVFP4's scales by the tensor's.
 MXFP4 = Packing(32, table="fp4")
-NVFP4 = Packing(16, double_quant=False, table="fp4")
+NVFP4 = Packing(16, double_quant=False, table="fp4", scale_type="e4m3_divided")
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 

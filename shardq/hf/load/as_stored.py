@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -56,6 +57,26 @@ def as_stored(
     return (lambda module, name: name in modules or isinstance(module, tables)), options
 
 
+def combined(packed_as: Scheme, stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The caller's options over a quantized checkpoint's."""
+    wanted = Packing.chosen_by(table=given.get("table", "nf4"))
+    if wanted.table == "nf4":
+        return {**stored, **given}
+    if packed_as is None:  # bitsandbytes' NF4 is quantized again, with a warning as it loads.
+        return given
+    if isinstance(packed_as, NF4Config):
+        held = [Packing.chosen_by(**options_of(packed_as))]
+    else:
+        held = [group.packing for group in packed_as.groups if group.packing]
+    if any((p.table, p.block_size) != (wanted.table, wanted.block_size) for p in held):
+        warnings.warn(
+            f"table={given['table']!r} does not apply to the weights that this checkpoint holds in "
+            "4 bits: they keep their own values. Load the 16-bit checkpoint to change the table.",
+            stacklevel=3,
+        )
+    return {**stored, **given}
+
+
 def source_format(source: str) -> Scheme:
     if not os.path.exists(os.path.join(source, "config.json")):
         return None
@@ -75,16 +96,21 @@ def adopt_(
             stored = replace(stored, swapped=entry.transposed)
             if not stored.same_kind(held) or (held.table != "nf4" and not is_exact(entry, tensor)):
                 repack_(tensor, stored)
-        elif held.table != "nf4" and not entry.parts[0].quantized:
+        elif held.table != "nf4" and not entry.parts[0].quantized and not is_served(tensor):
             repack_(tensor, _usual_packing(model, held))
     vars(model)[REREAD] = partial(_reread, os.path.abspath(catalog.source))
+
+
+def is_served(tensor: torch.Tensor) -> bool:
+    """Whether it is packed as `table=` chooses for a server."""
+    return isinstance(shard := shards.local(tensor), NF4Tensor) and bool(shard._format.served_as)
 
 
 def _usual_packing(model: nn.Module, held: Packing) -> Packing:
     """For a weight that the config, but not the file, has in 4 bits."""
     config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     options = options_of(config) if isinstance(config, NF4Config) else {}
-    return Packing(**options, swapped=held.swapped)
+    return Packing.chosen_by(held.swapped, **options)
 
 
 def is_exact(entry: Entry, tensor: torch.Tensor) -> bool:
@@ -94,6 +120,11 @@ def is_exact(entry: Entry, tensor: torch.Tensor) -> bool:
     in_line = shard._swapped == entry.transposed
     fmt = shard.row_format.with_columns(tensor.shape[-2 if shard._swapped else -1])
     return all(in_line and part.fits(fmt) for part in entry.parts if part.quantized)
+
+
+def is_stored(entry: Entry, tensor: torch.Tensor) -> bool:
+    """Whether `tensor` takes its codes from the file."""
+    return entry.parts[0].quantized and is_exact(entry, tensor)
 
 
 def _reread(source: str, model: nn.Module, weights: Sequence[torch.Tensor]) -> None:

@@ -19,11 +19,12 @@ from shardq.hf.adapters.stored_adapter import StoredAdapter
 from shardq.hf.formats import files
 from shardq.hf.load import hub, stream
 from shardq.hf.load.allocation import allocate, compute_buffers, refuse_blank_buffers
-from shardq.hf.load.as_stored import adopt_, source_format
+from shardq.hf.load.as_stored import adopt_, is_stored, source_format
 from shardq.hf.load.catalog import Catalog, Entry
 from shardq.hf.load.matching import Match, match, report, some
 from shardq.hf.optimize.experts import use_grouped_experts_
 from shardq.parallel import devices, shards
+from shardq.quantize import tensor_scales
 from shardq.quantize.batches import Batch
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -94,6 +95,9 @@ def fill_(
             compute_buffers(base, blank)
         filled = matches()  # Allocating may have replaced the tensors.
         stream.transfer([piece for found in filled for piece in stream.pieces(*found)], compute)
+    # What the files hold in 4 bits keeps its own tensor scales.
+    rounded = {name: t for name, entry, t in filled if not is_stored(entry, t)}
+    tensor_scales.share_(rounded, collective=sharded)
     vars(base)[files.ORIGIN] = folder
     transformers_internals.keep_weights_unscaled(base)
     use_grouped_experts_(base)

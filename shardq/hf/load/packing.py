@@ -24,7 +24,7 @@ def packings(
     `config` is the checkpoint's, and `options` are `NF4Config`'s.
     """
     scheme, nf4 = saved_format(config), _nf4_config(config, options)
-    chosen = {}
+    chosen, to_quantize = {}, []
     for module, attribute, name in convert.targets(
         model, filter_fn or default_filter(config, model), nf4.quantize_embeddings
     ):
@@ -33,14 +33,19 @@ def packings(
         group = scheme.group_of(module, module_name) if isinstance(scheme, Published) else None
         if isinstance(scheme, NF4Config):
             saved = scheme.stored_packing(name, getattr(model, "base_model_prefix", ""))
-            packing = replace(packing, swapped=saved.swapped) if saved.table == "nf4" else saved
+            both_nf4 = saved.table == packing.table == "nf4"
+            packing = replace(packing, swapped=saved.swapped) if both_nf4 else saved
         elif group and group.packing:
             packing = replace(
                 group.packing,
                 double_quant=group.packing.double_quant and nf4.double_quant,
                 swapped=convert.is_inputs_first(module, attribute),
             )
+        else:
+            to_quantize.append((module, attribute, name))
         chosen[name] = packing
+    for _, _, name in set(to_quantize) - set(nf4.servable(to_quantize)):
+        del chosen[name]
     return chosen
 
 
@@ -77,5 +82,5 @@ def quantize_blank_(
 
 def _nf4_config(config: Any, options: dict[str, Any]) -> NF4Config:
     if isinstance(saved := saved_format(config), NF4Config):
-        options = {**saved.options(), **options}
+        options = {**saved.options(), **options, "table": saved.table}
     return NF4Config(**options)

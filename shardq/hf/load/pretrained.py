@@ -18,7 +18,7 @@ from shardq.hf.exports.api import OWN_ENDS
 from shardq.hf.formats.files import stored_tensors
 from shardq.hf.formats.schemes import saved_format
 from shardq.hf.load import classes, hub
-from shardq.hf.load.as_stored import as_stored, stored_dtype
+from shardq.hf.load.as_stored import as_stored, combined, stored_dtype
 from shardq.hf.load.blueprint import draw_up
 from shardq.hf.load.build import Filter, build, default_mesh
 from shardq.hf.load.fill import fill_
@@ -29,7 +29,7 @@ from shardq.tensor.packing import Packing
 
 # The keywords that say how weights are packed. Any others are fields of the model's config.
 _PACKING = (
-    *("block_size", "scaler_block_size", "double_quant", "search"),
+    *("block_size", "scaler_block_size", "double_quant", "search", "table"),
     *("quantize_embeddings", "experts_along_inputs"),
 )
 
@@ -84,8 +84,8 @@ def from_pretrained(
         fsdp_options: Keywords for `fully_shard`.
         attn_implementation: As in transformers, like `revision`, `token`, `cache_dir`,
             `subfolder` and `local_files_only`.
-        **options: Keywords for `to_nf4`, whose defaults a quantized checkpoint supplies, and
-            fields of the model's config, such as `num_labels`.
+        **options: Keywords for `to_nf4`, such as `table`, whose defaults a quantized checkpoint
+            supplies, and fields of the model's config, such as `num_labels`.
     """
     elsewhere = mesh is not None and device and torch.device(device).type != mesh.device_type
     # Before any collective, which NCCL runs on the current GPU.
@@ -132,7 +132,8 @@ def from_pretrained(
         )
         if getattr(config, "quantization_config", None):
             stored_filter, stored_options = as_stored(folder, chosen.stock, packed_as)
-            filter_fn, options = filter_fn or stored_filter, {**stored_options, **options}
+            filter_fn = filter_fn or stored_filter
+            options = combined(packed_as, stored_options, options)
         ops.warm_up(place)
     with _world.together():
         model = build(
