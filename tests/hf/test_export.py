@@ -143,8 +143,8 @@ def test_a_full_disk_leaves_nothing_behind(format, saved, tmp_path):
 
 def test_refusals(saved, tmp_path):
     model = trained(saved())
-    with pytest.raises(ValueError, match="'gguf'"):
-        shardq.export(model, tmp_path, "gguf")
+    with pytest.raises(ValueError, match="'onnx'"):
+        shardq.export(model, tmp_path, "onnx")
     with pytest.raises(ValueError, match="no PEFT adapter"):
         shardq.export(shardq.from_pretrained(saved()), tmp_path)
     with pytest.raises(TypeError, match="needs a transformers model"):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import ModelCard
 from peft import get_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
@@ -63,6 +66,7 @@ def gather(peft_model: Any, with_ends: bool, sharded: bool) -> Callable[[Writer]
             plain.save_pretrained(
                 str(writer.staging), state_dict=tensors, save_embedding_layers=with_ends
             )
+            _drop_local_paths(writer.staging / "README.md")
             for name, saved in picked.items():
                 if missed := {keys[i]: whole[i] for i in ends - saved}:
                     folder = writer.staging / ("" if name == "default" else name)
@@ -71,6 +75,16 @@ def gather(peft_model: Any, with_ends: bool, sharded: bool) -> Callable[[Writer]
                     save_file(stored | missed, file, {"format": "pt"})
 
     return write
+
+
+def _drop_local_paths(file: Path) -> None:
+    """PEFT's card names the base as it was loaded, but the hub takes only its own models there."""
+    card = ModelCard.load(file)
+    name = card.data.get("base_model")
+    if isinstance(name, str) and (os.path.isabs(name) or os.path.isdir(name)):
+        card.data["base_model"] = None
+        card.data["tags"] = [tag for tag in card.data.get("tags") or () if name not in tag]
+        card.save(file)
 
 
 def _picked(model: Any, state: dict[str, Tensor], adapter: str, with_ends: bool) -> set[int]:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from shardq._compat import torch_internals
-from shardq.hf import calibration, tree
+from shardq.hf import tree
 from shardq.parallel import shards
-from shardq.quantize.batches import Batch
 from shardq.tensor.nf4 import NF4Tensor
+
+# Gives the dense weight that stands in for a packed one, by its key.
+Source = Callable[[str, NF4Tensor], Tensor]
 
 # Merging holds a few fp32 copies of a weight; larger weights than this are merged on the CPU.
 _DEVICE_MERGE_ELEMENTS = 1 << 27
@@ -47,12 +49,19 @@ def clone(
     return twin
 
 
-def merge(name: str, layer: nn.Module, keys: Collection[str]) -> dict[str, Tensor]:
+def merge(
+    name: str, layer: nn.Module, keys: Collection[str], source: Source | None = None
+) -> dict[str, Tensor]:
     """Have PEFT merge an fp32 copy of the unsharded `layer`, then round once."""
-    dtypes = {key: tensor.dtype for key, tensor in tree.base_state(layer, name).items()}
+    before = tree.base_state(layer, name)
+    dtypes = {key: tensor.dtype for key, tensor in before.items()}
+    key_of = {id(tensor): key for key, tensor in before.items()}
     on_cpu = max(parameter.numel() for parameter in layer.parameters()) > _DEVICE_MERGE_ELEMENTS
 
     def to_fp32(tensor: Tensor) -> Tensor:
+        if source and isinstance(tensor, NF4Tensor) and id(tensor) in key_of:
+            stored = source(key_of[id(tensor)], tensor)
+            return stored.to("cpu" if on_cpu else tensor.device, torch.float32, copy=True)
         tensor = tensor.detach().cpu() if on_cpu else tensor.detach()
         if isinstance(tensor, NF4Tensor):
             return tensor.dequantize(torch.float32)
@@ -95,9 +104,16 @@ def merge(name: str, layer: nn.Module, keys: Collection[str]) -> dict[str, Tenso
 
 
 def gathered(
-    base: Any, merge: bool, untie: bool, replaced: dict[str, torch.Tensor] | None = None
+    base: Any,
+    merge: bool,
+    untie: bool,
+    replaced: dict[str, torch.Tensor] | None = None,
+    source: Source | None = None,
 ) -> Iterator[tuple[str, Callable[[], dict[str, torch.Tensor]]]]:
-    """Gather each layer in turn; yield its name, and what makes its tensors with no collective."""
+    """Gather each layer in turn; yield its name, and what makes its tensors with no collective.
+
+    `replaced` are taken as they are. `source` stands in for all other packed weights.
+    """
     seen: set[int] = set()
     replaced, configs = replaced or {}, getattr(base, "peft_config", {}).values()
     # The blocks that LoRA repeats share their weights in memory, but not in the stock model.
@@ -113,19 +129,24 @@ def gathered(
         seen.update(map(id, state.values()))
         to_merge = [key for key in state if adapted and key not in replaced]
         whole = {k: shards.whole(replaced.get(k, t)) for k, t in state.items() if k not in to_merge}
-        if to_merge:
-            yield (
-                name,
-                partial(_beside_merged, whole, name, clone(layer, shards.whole), to_merge),
-            )
-        elif whole:
-            yield name, whole.copy
+        if whole or to_merge:
+            copied = clone(layer, shards.whole) if to_merge else None
+            yield name, partial(_make, whole, name, copied, to_merge, source, replaced)
 
 
-def _beside_merged(
-    others: dict[str, torch.Tensor], name: str, layer: nn.Module, keys: list[str]
-) -> dict[str, torch.Tensor]:
-    return others | merge(name, layer, keys)
+def _make(
+    others: dict[str, Tensor],
+    name: str,
+    layer: nn.Module | None,
+    keys: list[str],
+    source: Source | None,
+    replaced: Collection[str],
+) -> dict[str, Tensor]:
+    made = {
+        key: source(key, t) if source and isinstance(t, NF4Tensor) and key not in replaced else t
+        for key, t in others.items()
+    }
+    return made if layer is None else made | merge(name, layer, keys, source)
 
 
 def ends_differ(base: Any) -> bool:
@@ -148,34 +169,3 @@ def decoded_on_host(tensor: Tensor) -> Tensor:
     for rows, packed in zip(dense.split(step), tensor.split(step), strict=True):
         rows.copy_(packed.dequantize())
     return dense
-
-
-def repack(base: Any, names: Collection[str], batches: list[Batch]) -> dict[str, Tensor]:
-    """The packed weights `names` with the adapter merged in, on the host and sharded as before.
-
-    A collective if `base` is sharded.
-    """
-    sharded, state = shards.reshard(base), tree.base_state(base)
-    adapted = {
-        key: (name, layer)
-        for name, layer in tree.layers(base)
-        if tree.is_adapted(layer)
-        for key in tree.base_state(layer, name)
-    }
-
-    def read(keys: list[str]) -> dict[str, Tensor]:
-        tensors = {key: shards.whole(state[key]) for key in keys if key not in adapted}
-        layers = dict(adapted[key] for key in keys if key in adapted)
-        gathered = {name: clone(layer, shards.whole) for name, layer in layers.items()}
-        with shards.together(sharded):
-            for name, layer in gathered.items():
-                tensors |= merge(name, layer, keys)
-        return tensors
-
-    copies = {name: state[name].detach().to("cpu", copy=True) for name in names}
-    if copies:
-        device = shards.compute_device(state[next(iter(copies))])
-        calibration.recode_shards_(
-            base, tree.blank_copy(base), copies, read, batches, device, updating=True
-        )
-    return copies

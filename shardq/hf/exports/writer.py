@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -33,6 +33,8 @@ class Writer:
         self._files: list[list[str]] = []
         self._total_bytes = 0
         self._replaces_card = False
+        self.open_files = ExitStack()
+        self.stale: list[str] = []  # Files of an earlier export that must not outlive it.
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -87,6 +89,8 @@ class Writer:
             for old in self.path.iterdir():
                 if re.fullmatch(self._stem + _AFTER_STEM, old.name) and Path(old.name) not in files:
                     old.unlink(missing_ok=True)
+        for name in self.stale:
+            (self.path / name).unlink(missing_ok=True)
         for file in sorted(files, key=lambda f: f.name == index_name):
             target = self.path / file
             if file.name != _CARD or self._replaces_card or not target.exists():
@@ -94,4 +98,10 @@ class Writer:
                 os.replace(self.staging / file, target)
 
     def close(self) -> None:
+        with suppress(OSError):  # Closing writes, and the disk may be full.
+            self.open_files.close()
         shutil.rmtree(self.staging, ignore_errors=True)
+
+
+# The work that is left for the writing rank once the collectives before it are done.
+Step = Callable[[Writer], None]

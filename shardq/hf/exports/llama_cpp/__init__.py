@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp and Ollama. Only `steps` and `vocabulary` need the gguf package."""
