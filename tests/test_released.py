@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from shardq import from_pretrained, load_checkpoint
 from shardq.finetune import main
-from tests.finetune.tiny import metrics
+from tests.finetune.tiny import losses, metrics
 
 NAMES = {
     "shardq": "NF4Tensor linear_nf4 to_nf4 quantize_ load_checkpoint save_checkpoint NF4Config "
@@ -55,14 +55,22 @@ FLAGS = (
     "no-compile compute columns config calibrate quantize-embeddings hang-timeout optimizer "
     "dpo-beta adapter expert-rank lora-dropout dora rslora add-tokens train-modules "
     "expert-parallel sample-prompts prompts wandb "
-    "data-weights txt disliked early-stopping schedule"
+    "data-weights txt disliked early-stopping schedule table"
 )
+_BASE_FLAGS = "model table quantize-embeddings dtype uncalibrated cpu-offload expert-parallel "
+_DATA_FLAGS = "data columns txt disliked seq-len cache-dir "
+SUBCOMMANDS = {
+    "export": _BASE_FLAGS + _DATA_FLAGS + "format out",
+    "chat": _BASE_FLAGS + "prompt system max-new-tokens temperature seed",
+    "eval": _BASE_FLAGS + _DATA_FLAGS + "dpo-beta micro-batch-size",
+}
 FIXTURES = Path(__file__).parent / "fixtures"
 # Each stored run, with its own flags. The later ones take what they lack from the first.
 RUNS = {
     "run-v1": "",
     "run-v1-gpt-oss": "",  # Its experts have blocks along their outputs, and no adapter.
     "run-v2": "--calibrate 16 --optimizer adamw-8bit --lora-targets q_proj down_proj",
+    "run-v3": "--calibrate 16 --lora-targets q_proj --eval-every 2 --schedule linear",
 }
 
 
@@ -88,11 +96,13 @@ def test_operators(name):
     assert all(argument.has_default_value() for argument in schema.arguments[len(names) :])
 
 
-def test_flags(capsys):
+@pytest.mark.parametrize("subcommand", ["", *SUBCOMMANDS])
+def test_flags(capsys, subcommand):
     with pytest.raises(SystemExit, match="0"):
-        main(["--help"])
+        main([*subcommand.split(), "--help"])
     words = capsys.readouterr().out.replace(",", " ").split()
-    assert [flag for flag in FLAGS.split() if f"--{flag}" not in words] == []
+    flags = SUBCOMMANDS.get(subcommand, FLAGS).split()
+    assert [flag for flag in flags if f"--{flag}" not in words] == []
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -108,6 +118,25 @@ def test_a_stored_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys,
     assert main(flags.split()) == 0
     assert "resumed   after step 3" in capsys.readouterr().out
     assert_as_logged()
+    assert json.loads(Path("run/run.json").read_text())["settings"]["table"] == "nf4"
+    assert_evaluates_to("run", metrics("run", "eval_loss")[6], capsys)
+
+
+def assert_evaluates_to(adapter, loss, capsys):
+    assert main(["eval", adapter, "--cache-dir", "cache"]) == 0
+    assert losses(capsys.readouterr().out)["loss"][0] == pytest.approx(loss, abs=6e-5)
+
+
+def test_an_adapter_without_a_record_finds_the_calibrated_base_of_its_run(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "run-v3", tmp_path / "stored"))
+    shutil.copytree(FIXTURES / "run-v1/model", "model")
+    shutil.copy(FIXTURES / "run-v1/data.jsonl", ".")
+    config = Path("run/repeat.yaml")
+    config.write_text(config.read_text().replace("/tmp/stored3", str(Path.cwd())))
+    best = json.loads(Path("run/run.json").read_text())["best"]
+    assert_evaluates_to("run", best["eval_loss"], capsys)
 
 
 def assert_as_logged():

@@ -10,9 +10,9 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with `arguments` (default: the command line) and return its exit status."""
-    from shardq.finetune.settings.options import parse
+    from shardq.finetune.settings.subcommands import parse
 
-    options = parse(arguments)
+    typed = parse(arguments)
     try:
         from shardq.finetune.setup.memory import use_expandable_segments
 
@@ -21,4 +21,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from shardq.finetune.command import run
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}; in shardq's clone, run: pip install '.[train]'")
-    return run(options)
+    return run(typed)

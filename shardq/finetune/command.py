@@ -6,7 +6,7 @@ import io
 import os
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from datetime import timedelta
 
@@ -20,15 +20,18 @@ from shardq.finetune import loop
 from shardq.finetune.console import printable, say, say_error
 from shardq.finetune.report import progress, samples, trackers
 from shardq.finetune.run import stopping, watch
+from shardq.finetune.run.base_record import BaseRecord
 from shardq.finetune.run.folder import RunFolder, not_shared
 from shardq.finetune.run.outputs import Outputs
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings import repeat
 from shardq.finetune.settings.options import Options, fit_hardware
 from shardq.finetune.settings.record import Record
+from shardq.finetune.settings.subcommands import Request
 from shardq.finetune.setup import base, calibration, inputs, plan, stop_tokens
 from shardq.finetune.setup.model import Model, load_module
 from shardq.finetune.setup.remedies import naming_remedies
+from shardq.finetune.subcommands import chat, evaluate, export, trained
 
 _CORRECTED = (
     "the data is the same, but this version of shardq corrects its tokens or loss masks. The run "
@@ -39,31 +42,18 @@ _USUAL_COLLECTIVE_SECONDS = 1800
 _LONGEST_WAIT_SECONDS = 1e8  # Three years. Timers overflow not far beyond.
 
 
-def run(options: Options) -> int:
+def run(typed: Options | Request) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Samples may not fit the locale.
     if not sys.stderr.isatty():
         disable_progress_bar()
-    parent = os.getppid()
     try:
-        typed, ranks = options, options.plan or int(os.environ.get("WORLD_SIZE", "1"))
-        options = repeat.completed(typed, ranks)
-        taken = options.given - typed.given
         # Until training starts there is nothing to save, and Ctrl-C should not wait for a thread.
         with stopping.handling(signal.SIG_DFL):
-            if options.plan or options.dry_run:
-                if os.environ.get("RANK", "0") == "0":
-                    _inspect(options)
+            if isinstance(typed, Request):
+                _run_subcommand(typed)
             else:
-                # The watch names the rank that hangs, so it has to speak before torch does.
-                hang = min(options.hang_timeout, _LONGEST_WAIT_SECONDS)
-                device = _world.join(timedelta(seconds=max(_USUAL_COLLECTIVE_SECONDS, 2 * hang)))
-                if len(set(_world.gather(bool(taken)))) > 1:
-                    raise not_shared(options.out)
-                if taken:
-                    say("settings", f"those left out are taken from the run in {options.out}")
-                with watch.for_hangs(hang):
-                    _fine_tune(options, device, parent)
+                _run_flags(typed)
         return 0
     except stopping.Stopped as stop:
         return stop.status
@@ -79,6 +69,39 @@ def run(options: Options) -> int:
     finally:
         if dist.is_initialized() and (_world.size() == 1 or sys.exc_info()[0] is None):
             dist.destroy_process_group()
+
+
+def _run_subcommand(request: Request) -> None:
+    device = _world.join(timedelta(seconds=_USUAL_COLLECTIVE_SECONDS))
+    subcommand = {"export": export, "chat": chat, "eval": evaluate}[request.name]
+    with redirect_stdout(sys.stderr if subcommand is chat else sys.stdout):
+        found = trained.find(request, device)
+    try:
+        subcommand.run(found)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            f"{str(error).split('. ')[0]}. Pass --cpu-offload, or shard the model over more GPUs: "
+            f"torchrun --nproc-per-node N -m shardq.finetune {request.name} ..."
+        ) from error
+
+
+def _run_flags(typed: Options) -> None:
+    parent = os.getppid()
+    options = repeat.completed(typed, typed.plan or int(os.environ.get("WORLD_SIZE", "1")))
+    taken = options.given - typed.given
+    if options.plan or options.dry_run:
+        if os.environ.get("RANK", "0") == "0":
+            _inspect(options)
+        return
+    # The watch names the rank that hangs, so it has to speak before torch does.
+    hang = min(options.hang_timeout, _LONGEST_WAIT_SECONDS)
+    device = _world.join(timedelta(seconds=max(_USUAL_COLLECTIVE_SECONDS, 2 * hang)))
+    if len(set(_world.gather(bool(taken)))) > 1:
+        raise not_shared(options.out)
+    if taken:
+        say("settings", f"those left out are taken from the run in {options.out}")
+    with watch.for_hangs(hang):
+        _fine_tune(options, device, parent)
 
 
 def _fail(message: str) -> int:
@@ -118,9 +141,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         config, options = inputs.read_config(base.choose(_as_begun(options, resumed)))
         tokenizer, options = inputs.read_tokenizer(options)
         revision = inputs.revision(options.model)
-    gpu = device.type == "cuda"
-    bf16 = all(_world.gather(gpu and torch.cuda.is_bf16_supported(including_emulation=False)))
-    options = fit_hardware(options, _world.size(), gpu, bf16)
+    options = inputs.fit_device(options, device)
     data = inputs.read_data(options, config, tokenizer)
     with _world.together():
         prompts = samples.choose(options, data, tokenizer)
@@ -135,6 +156,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         remote = held.enter_context(trackers.remote(folder, options))
         module = load_module(options, config, device)
         calibration.apply_(module, options, data.train, device, resuming=resumed is not None)
+        made = BaseRecord.of(options, module, revision)
         model = Model(module, options, device)
         if options.pack and not model.packs:
             say("note", _UNPACKED)
@@ -155,9 +177,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
             say("resumed", f"after step {start}")
             if former:
                 say("note", _CORRECTED)
-        outputs = Outputs(
-            folder, options, model.module, tokenizer, generation, revision, data.train
-        )
+        outputs = Outputs(folder, options, model.module, tokenizer, generation, made, data.train)
         outputs.write_config()
         with (
             stopping.deferred(parent) as stepper.poll,

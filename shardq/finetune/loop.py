@@ -59,7 +59,7 @@ def train(
     def evaluate() -> bool:
         """Returns whether to stop early."""
         if len(data.held_out):
-            values = finite(_held_out_losses(stepper, data), "eval_")
+            values = finite(held_out_losses(stepper.evaluate, data), "eval_")
             progress.record(step, **values)
             outputs.keep_if_best(step, values["eval_loss"])
         progress.record_generations(step, generate())
@@ -98,14 +98,16 @@ def train(
     return step
 
 
-def _held_out_losses(stepper: Stepper, data: Data) -> dict[str, float]:
+def held_out_losses(
+    evaluate: Callable[[batches.Sequences], dict[str, float]], data: Data
+) -> dict[str, float]:
     """With `loss/NAME` for each file, if there are several. No sample is run twice."""
     if not data.by_file:
-        return stepper.evaluate(data.held_out)
+        return evaluate(data.held_out)
     means: dict[str, float] = defaultdict(float)
     losses = {}
     for file, sequences in data.by_file.items():
-        values = stepper.evaluate(sequences)
+        values = evaluate(sequences)
         losses[f"loss/{file}"] = values["loss"]
         for name, value in values.items():
             means[name] += value * sequences.count() / data.held_out.count()

@@ -169,14 +169,18 @@ def test_a_run_repeats_from_its_config_in_another_directory(flags, llama, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("gpus", "extra", "ranks"), [(4, "", "4"), (1, "", None), (0, "", None), (4, "--plan 2", None)]
+    ("gpus", "typed", "ranks"),
+    [
+        *((4, "--steps 2", "4"), (1, "--steps 2", None), (0, "--steps 2", None)),
+        *((4, "--plan 2", None), (4, "eval run", "4"), (4, "chat run", None)),
+    ],
 )
-def test_the_command_starts_a_rank_for_each_gpu(monkeypatch, gpus, extra, ranks):
+def test_the_command_starts_a_rank_for_each_gpu(monkeypatch, gpus, typed, ranks):
     started = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(os, "execv", lambda _, words: started.append(words))
     monkeypatch.setattr(launch.finetune, "main", started.append)
-    arguments = ["--steps", "2", *extra.split()]
+    arguments = typed.split()
     monkeypatch.setattr(sys, "argv", ["shardq", *arguments])
     launch.main()
     (words,) = started

@@ -17,7 +17,7 @@ import pytest
 from shardq.finetune import main
 from shardq.finetune.run import lock
 from shardq.finetune.settings import repeat
-from shardq.finetune.settings.options import SAMPLE, parse
+from shardq.finetune.settings.options import RUN_VERSION, SAMPLE, parse
 from shardq.finetune.settings.record import Record
 from tests.finetune.runs import STEPS, assert_same_run, interfere, snapshot
 from tests.finetune.tiny import metrics
@@ -216,7 +216,7 @@ def test_a_finished_run_without_checkpoints_is_kept(finished, refusal):
 
 
 def test_a_newer_run_is_refused(finished, refusal):
-    (finished / "run.json").write_text(json.dumps({"version": 4}))
+    (finished / "run.json").write_text(json.dumps({"version": RUN_VERSION + 1}))
     assert "newer shardq" in refusal(finished, "--resume")
 
 

@@ -118,10 +118,12 @@ def test_schedules_fall_as_those_of_transformers_do(schedule):
 
 def test_the_card_records_the_run_and_keeps_the_users_words(flags, reference, llama, tmp_path):
     card = ModelCard.load(reference / "adapter/README.md")
-    assert card.data.library_name == "peft" and f"`{llama}`" in card.text
+    assert card.data.library_name == "peft" and f"`{llama.name}`" in card.text
     assert json.loads((reference / "run.json").read_text())["settings"]["data"] in card.text
     config = yaml.safe_load(card.text.split("```yaml")[1].split("```")[0])
-    assert config == yaml.safe_load((reference / "repeat.yaml").read_text())
+    names = {"model": llama.name, "out": reference.name}  # A card is published, so it has no paths.
+    assert config == yaml.safe_load((reference / "repeat.yaml").read_text()) | names
+    assert str(llama.parent) not in card.content
 
     file = shutil.copytree(reference, tmp_path / "out") / "adapter/README.md"
     file.write_text(file.read_text().replace("# A LoRA", "# My LoRA") + "Ahoy.\n")

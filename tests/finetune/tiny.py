@@ -68,5 +68,11 @@ def metrics(out, name="loss"):
     return dict(pairs)
 
 
+def losses(output):
+    """What `shardq eval` printed, as `{name: (with the adapter, without)}`."""
+    rows = map(str.split, output.partition("with adapter  without\n")[2].splitlines())
+    return {name: (float(tuned), float(plain)) for name, tuned, plain in rows}
+
+
 if __name__ == "__main__":
     make_model(sys.argv[1])

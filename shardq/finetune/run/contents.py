@@ -15,6 +15,8 @@ from shardq.hf.exports.writer import STAGING_PREFIX
 BASE, BEST, PLOT = "calibrated-base", "best", "training.png"
 METRICS, GENERATIONS = "metrics.jsonl", "generations.jsonl"
 MODELS = (BEST, *EXPORTS)
+# Runs have always claimed these. A folder named like a later format may be the user's own.
+_ALWAYS_CLAIMED = ("adapter", "merged", "bitsandbytes", "merged-bitsandbytes")
 _ALL = {RECORD, REPEAT, METRICS, GENERATIONS, PLOT, BASE, *MODELS}
 _ALL |= {"checkpoints", "tensorboard", "wandb"}
 # In each of MODELS that the run wrote. Nothing else tells it from one that a user saved there.
@@ -30,6 +32,10 @@ def is_output(options: Options, path: Path) -> bool:
     if path.parent.resolve() == options.out.resolve():
         return True
     return Record.read(path.parent) is not None
+
+
+def claimed_exports(options: Options) -> list[str]:
+    return [name for name in EXPORTS if name in (*_ALWAYS_CLAIMED, *options.export)]
 
 
 def holds_files(folder: Path) -> bool:

@@ -19,7 +19,7 @@ from shardq.finetune.run import contents, lock
 from shardq.finetune.run.contents import BASE, BEST, GENERATIONS, METRICS, MODELS, PLOT
 from shardq.finetune.run.files import Log, write_whole
 from shardq.finetune.run.step import Stepper
-from shardq.finetune.settings.options import EXPORTS, Options
+from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.record import RECORD, NewerRun, Record
 from shardq.finetune.settings.repeat import REPEAT
 from shardq.hf.exports.writer import STAGING_PREFIX
@@ -115,7 +115,8 @@ class RunFolder:
     def _check(self, record: Record, options: Options, config: Any) -> Record | None:
         """Refuse a folder with another run or a user's files; return its record, if any."""
         stored = self._stored()
-        exported = any(contents.holds_files(self.path / kind) for kind in EXPORTS)
+        kinds = contents.claimed_exports(options)
+        exported = any(contents.holds_files(self.path / kind) for kind in kinds)
         if stored is None and (exported or self._step_folders()):
             raise FileExistsError(f"{self.path} holds other results; choose another --out")
         if foreign := self._foreign_files(stored, options):
@@ -151,7 +152,8 @@ class RunFolder:
         if stored is None or not self.may_draw_plot(stored):
             names.append(PLOT)
         ours = contents.own_models(self.path, stored, options.export) if stored else []
-        names += [n for n in MODELS if n not in ours and contents.holds_files(self.path / n)]
+        models = [BEST, *contents.claimed_exports(options)]
+        names += [n for n in models if n not in ours and contents.holds_files(self.path / n)]
         return [self.path / name for name in names if (self.path / name).exists()]
 
     def may_draw_plot(self, record: Record) -> bool:

@@ -8,12 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardq import _world
 from shardq.data import pairs
-from shardq.data.batches import MicroBatch, PackedSequence, collate, count_targets, shares
+from shardq.data.batches import (
+    MicroBatch,
+    PackedSequence,
+    Sequences,
+    collate,
+    count_targets,
+    shares,
+)
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.model import Model
 from shardq.parallel import shards
@@ -57,6 +65,24 @@ class Targets:
         """The part's summed loss, and its sum for each of `names`."""
         loss = self._model.loss(part.batch.to(self._model.device))
         return loss, loss.detach()[None]
+
+    @torch.no_grad()
+    def evaluate(
+        self, held_out: Sequences | Sequence[PackedSequence], poll: Poll = lambda: None
+    ) -> dict[str, float]:
+        """The mean over all ranks for each of `names`."""
+        size = self._options.micro_batch_size * _world.size()
+        total = torch.zeros(len(self.names), dtype=torch.float64, device=self._model.device)
+        count = 0.0
+        for first in range(0, len(held_out), size):
+            sequences = [held_out[i] for i in range(len(held_out))[first : first + size]]
+            count += self.count(sequences)
+            key = (held_out.folder, first) if isinstance(held_out, Sequences) else None
+            for part in self.parts(sequences, poll, training=False, key=key):
+                poll()
+                total += self.sums(part)[1]
+        dist.all_reduce(total)
+        return dict(zip(self.names, (total / count).tolist(), strict=True))
 
     def _shares(self, sequences: Sequence[PackedSequence]) -> Iterator[Sequence[PackedSequence]]:
         return shares(sequences, _world.rank(), _world.size(), self._options.micro_batch_size)
@@ -134,14 +160,14 @@ class Preferences(Targets):
             found.append(answers)
             return answers.sum()
 
-        with self._as_at_the_start(), self._model.computing_as_in_training(training):
+        with self._as_reference(), self._model.computing_as_in_training(training):
             for part in parts:
                 poll()
                 self._run(part, keep)
         return found
 
     @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
+    def _as_reference(self) -> Iterator[None]:
         # The copy takes the room of the gradients, which do not exist between steps.
         current = [shard.clone() for shard in self._trained_shards()]
         self._set(self._starting_values)

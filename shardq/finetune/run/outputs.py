@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from shardq import _world
+from shardq._exports import CALIBRATED
 from shardq.data.batches import Sequences
 from shardq.finetune.report import card
-from shardq.finetune.run import contents
+from shardq.finetune.run import base_record, contents
+from shardq.finetune.run.base_record import BaseRecord
 from shardq.finetune.run.contents import BEST
 from shardq.finetune.run.files import write_whole
 from shardq.finetune.run.folder import RunFolder
+from shardq.finetune.settings.kinds import without_folders
 from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.repeat import REPEAT, config_text, file_text
 from shardq.finetune.setup import calibration
@@ -28,13 +31,13 @@ class Outputs:
     module: Any
     tokenizer: Any
     generation: Any  # The settings under which the tuned model stops.
-    revision: str | None
+    base: BaseRecord
     train: Sequences  # A merged export in 4 bits is calibrated on some of these.
 
     def write_config(self) -> None:
         with self.folder.writing():
             if _world.rank() == 0:
-                write_whole(self.folder.path / REPEAT, file_text(self.options, self.revision))
+                write_whole(self.folder.path / REPEAT, file_text(self.options, self.base.revision))
 
     def keep_if_best(self, step: int, eval_loss: float) -> None:
         best = self.folder.record.best
@@ -56,15 +59,15 @@ class Outputs:
         path = self.folder.path / name
 
         def add_files(staging: Path) -> None:
-            _save_tokenizer(self.tokenizer, staging)
+            save_tokenizer(self.tokenizer, staging)
             if kind == "adapter":
                 self.generation.to_json_file(staging / "generation_config.json")
+                (staging / base_record.NAME).write_text(self.base.text())
                 (staging / card.NAME).write_bytes(self._card(path / card.NAME, step))
 
         batches = None
-        if kind == "merged-bitsandbytes":
-            count = self.options.calibrate or calibration.DEFAULT_SAMPLES
-            batches = calibration.choose(self.train, count)
+        if kind in CALIBRATED:
+            batches = calibration.for_export(self.train, self.options)
         self.folder.take(name)
         try:
             export(self.module, path, format=kind, calibration=batches, add_files=add_files)
@@ -77,16 +80,18 @@ class Outputs:
     def _card(self, earlier: Path, step: int) -> bytes:
         losses = {e["step"]: e["eval_loss"] for e in self.folder.metrics.read() if "eval_loss" in e}
         facts = {
-            "Base model": f"`{self.options.model}`",
-            "Its revision": self.revision and f"`{self.revision}`",
+            "Base model": f"`{without_folders(self.options.model)}`",
+            "Its revision": self.base.revision and f"`{self.base.revision}`",
+            "4-bit table": f"`{self.options.table}`"
+            + ", calibrated" * bool(self.options.calibrate),
             "Data fingerprint": f"`{self.folder.record.settings['data']}`",
             "Step": step,
             "Held-out loss": f"{losses[step]:.4f}" if step in losses else None,
         }
-        return card.write(self.options, facts, config_text(self.options), earlier)
+        return card.write(self.options, facts, config_text(self.options, to_publish=True), earlier)
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:

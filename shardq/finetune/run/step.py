@@ -108,20 +108,8 @@ class Stepper:
                 self.loss_scale = min(2 * self.loss_scale, _LARGEST_LOSS_SCALE)
         return logged
 
-    @torch.no_grad()
     def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> dict[str, float]:
-        objective, size = self._objective, self._options.micro_batch_size * _world.size()
-        total = torch.zeros(len(objective.names), dtype=torch.float64, device=self.model.device)
-        count = 0.0
-        for first in range(0, len(held_out), size):
-            sequences = [held_out[i] for i in range(len(held_out))[first : first + size]]
-            count += objective.count(sequences)
-            key = (held_out.folder, first) if isinstance(held_out, Sequences) else None
-            for part in objective.parts(sequences, self.poll, training=False, key=key):
-                self.poll()
-                total += objective.sums(part)[1]
-        dist.all_reduce(total)
-        return dict(zip(objective.names, (total / count).tolist(), strict=True))
+        return self._objective.evaluate(held_out, self.poll)
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.

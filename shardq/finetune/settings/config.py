@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardq.finetune.settings import flags
-from shardq.finetune.settings.kinds import Column, Location, Setting, Token
+from shardq.finetune.settings.kinds import Column, Location, Setting, Token, without_folders
 
 _NULL = "tag:yaml.org,2002:null"
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
@@ -106,12 +106,14 @@ def _as_a_shell_would(text: str, many: bool) -> list[str]:
     return (sorted(glob.glob(text)) if many else []) or [text]
 
 
-def dump(values: Mapping[str, Any], settings: Mapping[str, Setting]) -> str:
-    plain = {name.replace("_", "-"): _plain(v, settings[name]) for name, v in values.items()}
+def dump(values: Mapping[str, Any], settings: Mapping[str, Setting], to_publish: bool) -> str:
+    plain = {n.replace("_", "-"): _plain(v, settings[n], to_publish) for n, v in values.items()}
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
-def _plain(value: Any, setting: Setting) -> Any:
+def _plain(value: Any, setting: Setting, to_publish: bool) -> Any:
     if isinstance(setting.kind, Column):
         return dict(value)
-    return [*map(setting.kind.plain, value)] if setting.many else setting.kind.plain(value)
+    hides = to_publish and isinstance(setting.kind, Location)
+    plain = without_folders if hides else setting.kind.plain
+    return [*map(plain, value)] if setting.many else plain(value)

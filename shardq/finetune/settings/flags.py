@@ -26,12 +26,14 @@ _OTHER_TOOLS_NAMES = {
 }
 
 
-def parser_for(settings: Mapping[str, Setting]) -> argparse.ArgumentParser:
+def parser_for(
+    settings: Mapping[str, Setting], usage: str, description: str
+) -> argparse.ArgumentParser:
     """It yields only the flags that were given, so that they can override a config."""
     parser = argparse.ArgumentParser(
         prog="shardq",
-        usage="shardq [options], or torchrun [--nproc-per-node N] -m shardq.finetune [options]",
-        description="Fine-tune a Hugging Face model with LoRA on 4-bit sharded weights.",
+        usage=usage,
+        description=description,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -80,7 +82,8 @@ def as_name(typed: str) -> str:
 
 def nearest(typed: str, names: Iterable[str]) -> str:
     """The setting that was most likely meant, as its flag spells it."""
-    meanings = {name: name for name in names} | _OTHER_TOOLS_NAMES
+    meanings = {name: name for name in names}
+    meanings |= {theirs: ours for theirs, ours in _OTHER_TOOLS_NAMES.items() if ours in meanings}
     closest = difflib.get_close_matches(as_name(typed), meanings, n=1, cutoff=0)[0]
     return meanings[closest].replace("_", "-")
 

@@ -101,6 +101,11 @@ class Location(Kind):
         return os.path.abspath(value) if os.path.exists(value) else str(value)
 
 
+def without_folders(path: str | Path) -> str:
+    """A path's last name, for what may be published. A hub id stays whole."""
+    return Path(os.path.abspath(path)).name if os.path.exists(path) else str(path)
+
+
 class Token(Kind):
     metavar = "TOKEN"
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from shardq._exports import FORMATS
 from shardq.finetune.settings import flags
 from shardq.finetune.settings.kinds import (
     Choice,
@@ -25,9 +26,16 @@ from shardq.finetune.settings.kinds import (
 )
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
-EXPORTS = ("adapter", "merged", "bitsandbytes", "merged-bitsandbytes")
+EXPORTS = tuple(FORMATS)
 MICRO_BATCH_TOKENS = 4096
-RUN_VERSION = 3
+RUN_VERSION = 4
+TABLES = ("nf4", "int4", "iq4_nl", "mxfp4", "nvfp4")
+_USAGE = """shardq [options], or torchrun [--nproc-per-node N] -m shardq.finetune [options]
+       shardq {export,chat,eval} ADAPTER [options]"""
+_DESCRIPTION = (
+    "Fine-tune a Hugging Face model with LoRA on 4-bit sharded weights. The subcommands take the "
+    "adapter or the folder of a run, and each has its own --help."
+)
 _ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_size"))
 
 _WHOLE, _POSITIVE, _REAL = Number(int), Number(int, 1), Number(float)
@@ -55,6 +63,13 @@ class Options:
         Location("MODEL", str),
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         defines_run_since=1,
+    )
+    table: str = _output(
+        "the 16 values of a 4-bit weight; with a server's own, it serves the very base that was "
+        "trained on (default: nf4, or that of --adapter)",
+        Choice(*TABLES),
+        "nf4",
+        defines_run_since=4,
     )
     calibrate: int = _output(
         "choose the 4-bit codes by how this many training samples use each layer",
@@ -313,6 +328,7 @@ class Options:
     given: frozenset[str] = frozenset()  # The names that the user set, by flag or in the config.
     places: Mapping[str, str] = field(default_factory=dict, compare=False)  # Of a config's keys.
     first_version: int = RUN_VERSION  # The run keeps the behaviour of the version that began it.
+    revision: str | None = None  # The hub's commit of `model`, if an adapter records one.
     new_tokens: tuple[int, ...] = ()  # The ids of `add_tokens`.
     context: float = math.inf  # The positions that the model was made for.
 
@@ -329,7 +345,7 @@ ADAPTER_SHAPE = tuple(name for name, setting in SETTINGS.items() if setting.shap
 
 
 def parse(arguments: Sequence[str] | None = None) -> Options:
-    parser = flags.parser_for(SETTINGS)
+    parser = flags.parser_for(SETTINGS, _USAGE, _DESCRIPTION)
     try:
         given = flags.read(parser, arguments, flags.spellings(SETTINGS))
         if (path := given.pop("config", None)) is None:

@@ -22,8 +22,11 @@ REPEAT = "repeat.yaml"
 _HEADER = f"# To repeat this run: shardq --config {REPEAT} --out ANOTHER_FOLDER\n"
 
 
-def config_text(options: Options) -> str:
-    """Every setting, defaults too since those may change, with paths that work from anywhere."""
+def config_text(options: Options, to_publish: bool = False) -> str:
+    """Every setting, defaults too since those may change.
+
+    Paths work from anywhere, unless it is `to_publish`: then they are only the files' names.
+    """
     left_out = {"epochs"} if options.steps else set()
     left_out |= {"data"} if options.data == Options.data else set()
     left_out |= set(ADAPTER_SHAPE) - options.given if options.adapter else set()
@@ -34,7 +37,7 @@ def config_text(options: Options) -> str:
         or (setting.repeated == "if given" and name in options.given)
     }
     kept = {n: v for n, v in values.items() if n not in left_out and v not in (None, (), "")}
-    return config.dump(kept, SETTINGS)
+    return config.dump(kept, SETTINGS, to_publish)
 
 
 def file_text(options: Options, revision: str | None) -> str:

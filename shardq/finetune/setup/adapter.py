@@ -32,7 +32,7 @@ class Adapter:
 
 
 def adapter_for(options: Options, config: Any) -> Adapter:
-    if options.first_version == 1:
+    if options.first_version == 1 and not options.adapter:
         return _as_in_version_1(options, config)
     kind = classes.default_class(config, LoraConfig(task_type=_TASK))
     stock = dense_model(config, None, auto_class=kind)

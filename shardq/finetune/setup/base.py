@@ -13,21 +13,25 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from shardq.data.read import sources
 from shardq.finetune.console import say
+from shardq.finetune.run.base_record import BaseRecord
 from shardq.finetune.settings import repeat
 from shardq.finetune.settings.kinds import Location, flag
 from shardq.finetune.settings.options import SETTINGS, Options
+from shardq.finetune.settings.record import Record
 from shardq.finetune.setup.adapter import stored_folder
 from shardq.hf.adapters.stored_adapter import StoredAdapter
 
 
-def choose(options: Options) -> Options:
-    """`options` with the base that --adapter records, unless --model names one."""
-    _check_paths(options)
+def choose(options: Options, check_data: bool = True) -> Options:
+    """`options` with the base and the table that --adapter records, unless flags name others."""
+    _check_paths(options, check_data and (not options.plan or options.dry_run))
     if not options.adapter:
         return options
     with blaming_path(options, "adapter"):
         folder = Path(stored_folder(options.adapter))
     StoredAdapter(str(folder))  # Refuses one that is damaged.
+    if "table" not in options.given and (record := BaseRecord.read(options.adapter)):
+        options = replace(options, table=record.settings["table"])
     recorded = _recorded_base(folder)
     if "model" in options.given or options.first_version < 3:
         if recorded and os.path.realpath(recorded) != os.path.realpath(options.model):
@@ -48,26 +52,28 @@ def _recorded_base(adapter: Path) -> str | None:
     if not name or not isinstance(name, str):
         return None
     # A relative path is from where the adapter's run was started. That run has it in full.
+    run = adapter.resolve().parent
     with suppress(ValueError):
-        in_full = repeat.read(adapter.resolve().parent).values.get("model", "")
+        stored = record.settings["model"] if (record := Record.read(run)) else ""
+        in_full = repeat.read(run).values.get("model", stored)
         tail = tuple(part for part in Path(name).parts if part != "..")
         if os.path.isdir(in_full) and Path(in_full).parts[-len(tail) :] == tail:
             return in_full
     return name
 
 
-def _check_paths(options: Options) -> None:
+def _check_paths(options: Options, with_data: bool) -> None:
     """Those that cannot be hub ids. The others are looked up when they are read."""
     for name, setting in SETTINGS.items():
-        read_now = name in ("model", "adapter") or not options.plan or options.dry_run
+        read_now = name in ("model", "adapter") or with_data
         if isinstance(setting.kind, Location) and name not in ("out", "cache_dir") and read_now:
             value = getattr(options, name)
             for path in filter(None, value or () if setting.many else [value]):
-                if not os.path.exists(path) and not _may_be_on_hub(path, setting.many):
+                if not os.path.exists(path) and not may_be_on_hub(path, setting.many):
                     raise FileNotFoundError(_not_found(options, name, path))
 
 
-def _may_be_on_hub(path: str | Path, is_data: bool) -> bool:
+def may_be_on_hub(path: str | Path, is_data: bool) -> bool:
     if not isinstance(path, str):
         return False
     if is_data:

@@ -33,11 +33,11 @@ from shardq.finetune.settings.options import Options
 from shardq.hf import calibration, tree
 from shardq.hf.adapters import lora_weights
 from shardq.hf.load.as_stored import source_format
-from shardq.hf.load.catalog import Catalog
+from shardq.hf.load.catalog import Catalog, Entry
 from shardq.quantize.batches import read_batches
 
 # For a merged 4-bit export of a run without --calibrate.
-DEFAULT_SAMPLES = 128
+_DEFAULT_SAMPLES = 128
 # Short samples share a batch up to this size, since each batch costs a pass over the moments.
 _BATCH_TOKENS = 2048
 
@@ -60,6 +60,27 @@ def choose(train: Sequences, count: int) -> list[dict[str, torch.Tensor]]:
     ]
 
 
+def for_export(train: Sequences, options: Options) -> list[dict[str, torch.Tensor]]:
+    return choose(train, options.calibrate or _DEFAULT_SAMPLES)
+
+
+def calibrated_weights(module: Any) -> nn.Module:
+    """The weights of `module` that a run's calibrated base holds, under their names there."""
+    with _world.together():
+        return _as_stored(_improvable(tree.base_model(module))[2])
+
+
+def _improvable(base: Any) -> tuple[Any, dict[str, Entry], dict[str, torch.Tensor]]:
+    """A blank copy of `base`, its checkpoint's tensors, and the weights to calibrate."""
+    source, blank = base.hf_quantizer.folder, tree.blank_copy(base)
+    entries = Catalog(source, blank, source_format(source)).entries
+    return blank, entries, calibration.improvable(blank, tree.base_state(base), entries)
+
+
+def _as_stored(weights: dict[str, torch.Tensor]) -> nn.Module:
+    return nn.ParameterDict({name.replace(".", "/"): weight for name, weight in weights.items()})
+
+
 def apply_(
     module: Any,
     options: Options,
@@ -72,9 +93,7 @@ def apply_(
         return
     base, path = tree.base_model(module), options.out / BASE
     with _world.together():
-        source, blank = base.hf_quantizer.folder, tree.blank_copy(base)
-        entries = Catalog(source, blank, source_format(source)).entries
-        weights = calibration.improvable(blank, tree.base_state(base), entries)
+        blank, entries, weights = _improvable(base)
         batches = choose(train, options.calibrate)
         checked = read_batches(batches, blank)
     if not weights:
@@ -82,7 +101,7 @@ def apply_(
             f"--calibrate needs 16-bit weights, but {options.model} is stored in 4 bits and keeps "
             "its values; use the original model, or leave --calibrate out"
         )
-    stored = nn.ParameterDict({name.replace(".", "/"): weight for name, weight in weights.items()})
+    stored = _as_stored(weights)
     if resuming:
         _restore(path, stored)
         say("base", f"calibrated, from {path}")

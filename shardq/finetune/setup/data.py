@@ -161,6 +161,8 @@ def _build(options: Options, encoder: Encoder) -> _Built:
         keeps_repeats=began_earlier,
     )
     other = tokenize(options.eval_data, *settings, rules) if options.eval_data else None
+    if other and not options.data:  # There is only something to evaluate.
+        return _arrange(other, other, options)
     held_out = [*other.contents] if other else []
     # A list of prompts in the data's folder would be learned as text. Records may serve as both.
     prompts = options.prompts and File(str(options.prompts), options.prompts)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
     CONFIG_NAME,
@@ -18,7 +19,7 @@ from shardq import _world
 from shardq.checkpoint.folder import sha256
 from shardq.finetune import loop
 from shardq.finetune.console import say
-from shardq.finetune.settings.options import Options, fit_model
+from shardq.finetune.settings.options import Options, fit_hardware, fit_model
 from shardq.finetune.settings.record import Record
 from shardq.finetune.setup import base, stop_tokens
 from shardq.finetune.setup.adapter import adapter_for, stored_folder
@@ -31,7 +32,7 @@ _HIGH_DPO_RATE = 1e-4
 
 def read_config(options: Options) -> tuple[Any, Options]:
     with base.blaming_path(options, "model"):
-        config = classes.read_config(options.model)
+        config = classes.read_config(options.model, revision=options.revision)
     saved_format(config)  # Refuses a format that cannot be read, before any weight is fetched.
     if config.is_encoder_decoder and options.first_version > 1:
         raise ValueError(
@@ -57,19 +58,31 @@ def revision(model: str) -> str | None:
     return extract_commit_hash(cached_file(model, CONFIG_NAME, local_files_only=True), None)
 
 
-def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
+def fit_device(options: Options, device: torch.device) -> Options:
+    """A collective."""
+    gpu = device.type == "cuda"
+    bf16 = all(_world.gather(gpu and torch.cuda.is_bf16_supported(including_emulation=False)))
+    return fit_hardware(options, _world.size(), gpu, bf16)
+
+
+def read_samples(options: Options, config: Any, tokenizer: Any) -> Data:
     with _world.together():
         end_tokens = stop_tokens.end_tokens(options.model, config, tokenizer)
         adapter = adapter_for(options, config)  # A mistyped target should not wait for the data.
     say("note", *adapter.notes)
-    adds_end_token = options.first_version > 1
-    data = prepare(options, tokenizer, end_tokens if adds_end_token else ())
+    data = prepare(options, tokenizer, end_tokens if options.first_version > 1 else ())
     largest = max(data.train.corpus.largest_id, data.held_out.corpus.largest_id)
     if largest >= (adapter.vocab_size or config.get_text_config().vocab_size):
         raise ValueError(
             f"the data holds the token {tokenizer.decode([largest])!r}, for which {options.model} "
             "has no embedding; remove it from the data or the chat template"
         )
+    return data
+
+
+def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
+    """`read_samples`, with what there is to say about training on them."""
+    data = read_samples(options, config, tokenizer)
     say("data", *data.describe(tokenizer, options.seq_len))
     say("mix", *data.describe_mix(options))
     if options.early_stopping and not len(data.held_out):
@@ -86,10 +99,9 @@ def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
             f"--lr {options.lr:g} is far too high for DPO, which then tends to make both answers "
             "unlikely; 5e-6 to 2e-5 is usual",
         )
-    say(
-        "stop",
-        *stop_tokens.describe(data.train.corpus.stop_tokens, end_tokens, tokenizer, adds_end_token),
-    )
+    stops, adds_end_token = data.train.corpus.stop_tokens, options.first_version > 1
+    end_tokens = stop_tokens.end_tokens(options.model, config, tokenizer)
+    say("stop", *stop_tokens.describe(stops, end_tokens, tokenizer, adds_end_token))
     return data
 
 

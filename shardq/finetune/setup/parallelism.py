@@ -37,6 +37,7 @@ def model_options(options: Options, config: Any) -> dict[str, Any]:
         "replicate_adapter": is_small and not options.cpu_offload,
         "dtype": DTYPES[options.dtype],
         # Only where they differ, since a model that shardq saved has its own word on them.
+        **({"table": options.table} if options.table != "nf4" else {}),
         **({"quantize_embeddings": True} if options.quantize_embeddings else {}),
         **({"experts_along_inputs": False} if options.first_version == 1 else {}),
     }
@@ -59,6 +60,7 @@ def build_options(options: Options, config: Any, device: torch.device) -> dict[s
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return {
         **model_options(options, config),
+        **({"revision": options.revision} if options.revision else {}),
         "mesh": mesh,
         "expert_parallel": options.expert_parallel,
         "fsdp_options": fsdp,

@@ -1,0 +1,1 @@
+"""What follows a run: `shardq export`, `shardq chat` and `shardq eval`."""
