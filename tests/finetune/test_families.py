@@ -57,6 +57,6 @@ def test_published_formats(flags, tmp_path, capsys, monkeypatch, kind):
 @pytest.mark.parametrize("flag", ["--plan=2", "--dry-run"])
 def test_a_format_that_is_not_read_is_refused_before_a_run(flags, llama, tmp_path, capsys, flag):
     folder = shutil.copytree(llama, tmp_path / "base")
-    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 3})
     assert main([*flags, "--model", str(folder), flag]) == 1
     assert "quantized as GPTQ" in capsys.readouterr().err

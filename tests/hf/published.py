@@ -1,8 +1,10 @@
 """Tiny checkpoints in the published formats, packed and decoded by the formats' own libraries."""
 
+import json
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +32,7 @@ FAMILIES = {
     "gpt_oss": {**_SIZES, "intermediate_size": 64, "num_local_experts": 3},
     "llama4_text": {**_SIZES, "intermediate_size": 96, "num_local_experts": 3},
 }
+STORED = Path(__file__).parents[1] / "fixtures/quantized"
 _PROJECTION = re.compile(r".*_proj(\.weight)?")
 
 
@@ -145,6 +148,19 @@ def mxfp4(path):
     return _write(path, tensors, decoded, {"quant_method": "mxfp4", "modules_to_not_convert": left})
 
 
+def stored(kind, path):
+    """A checkpoint that `make_quantized` wrote with a library that is not installed."""
+    shutil.copytree(STORED / kind, path, ignore=shutil.ignore_patterns("decoded.*"))
+    tensors, decoded = (load_file(STORED / kind / f"{n}.safetensors") for n in ("model", "decoded"))
+    layers = {key.rpartition(".")[0] for key in decoded}
+    dense = {key: t for key, t in tensors.items() if key.rpartition(".")[0] not in layers}
+    folder, twin = _write(path, tensors, dense | decoded, None)
+    config = json.loads((twin / "config.json").read_text())
+    del config["quantization_config"]
+    (twin / "config.json").write_text(json.dumps(config))
+    return folder, twin
+
+
 def _in(family, *schemes, **options):
     return lambda path: compressed(
         path, family, *(s.model_copy(deep=True) for s in schemes), **options
@@ -166,6 +182,10 @@ FOUR_BITS = {
     "nvfp4": _in("qwen3_moe", scheme("NVFP4")),
     "nvfp4-llama4": _in("llama4_text", scheme("NVFP4A16")),
     "mxfp4-linear": _in("llama", scheme("MXFP4A16")),
+    **{
+        kind: partial(stored, kind)
+        for kind in ("gptq", "gptq-rows", "gptq-asymmetric", "gptq-v2", "awq", "modelopt")
+    },
 }
 EIGHT_BITS = {
     "block": lambda path: fp8(path, "qwen3_moe"),

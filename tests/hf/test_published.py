@@ -1,4 +1,4 @@
-"""Checkpoints in FP8, MXFP4, NVFP4 and INT4, against what their own libraries decode."""
+"""Checkpoints in FP8, MXFP4, NVFP4, INT4, GPTQ and AWQ, against what their own libraries decode."""
 
 import json
 import shutil
@@ -9,9 +9,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 import shardq
+from shardq.hf.formats.schemes import saved_format
 from shardq.hf.load import stream
 from shardq.hf.load.build import build, dense_model
+from shardq.hf.load.catalog import Catalog
 from shardq.hf.load.packing import packings
+from shardq.kernels.reference import dequantize
 from shardq.tensor.packing import Packing
 from tests.hf import published, tiny
 
@@ -55,7 +58,8 @@ def test_four_bits_are_held_exactly_as_the_config_foretells(kind, files):
     model, config = shardq.from_pretrained(folder), AutoConfig.from_pretrained(folder)
     assert_holds(model, decoded)
     held = packings_in(model)
-    assert {each.table for each in held.values()} == {"int4" if "int4" in kind else "fp4"}
+    table = "int4" if kind.startswith(("int4", "gptq", "awq")) else "fp4"
+    assert {each.table for each in held.values()} == {table}
     assert held == packings(config, dense_model(config, None)) == packings_in(build(config))
 
 
@@ -103,7 +107,7 @@ def test_fp8_and_four_bits_in_one_file(tmp_path):
     assert packings_in(model) == packings_in(build(AutoConfig.from_pretrained(folder)))
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "int4"])
+@pytest.mark.parametrize("kind", ["mxfp4", "int4", "gptq-v2", "modelopt"])
 def test_load_weights_gives_nf4_weights_the_stored_table(kind, files):
     folder, decoded = files(kind)
     expected = shardq.from_pretrained(folder)
@@ -140,7 +144,7 @@ def test_saving_keeps_the_bytes(kind, files, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*written dense")
 @pytest.mark.parametrize("format", ["merged", "bitsandbytes"])
-@pytest.mark.parametrize("kind", ["mxfp4", "int4-rows"])
+@pytest.mark.parametrize("kind", ["mxfp4", "int4-rows", "gptq-asymmetric"])
 def test_exports_hold_the_same_values(kind, format, files, tmp_path):
     folder, decoded = files(kind)
     shardq.export(shardq.from_pretrained(folder), tmp_path, format)
@@ -177,6 +181,8 @@ def test_mxfp4_scales_that_lie_far_apart(tmp_path):
         ("block", "q_proj.weight_scale_inv", "stored as torch.float8_e4m3fn"),
         ("mxfp4", "down_proj_scales", "needs .*down_proj_scales"),
         ("nvfp4", "q_proj.weight_global_scale", "no .*q_proj.weight_global_scale"),
+        ("awq", "q_proj.qzeros", "no .*q_proj.qzeros"),
+        ("modelopt", "q_proj.weight_scale_2", "no .*q_proj.weight_scale_2"),
         ("int4-llama4", r"experts.2.up_proj", "separate experts do not make up"),
     ],
 )
@@ -197,6 +203,87 @@ def test_an_upcast_fp8_weight_that_kept_its_scale_is_named(kind, files, tmp_path
         shardq.from_pretrained(folder)
 
 
+def edit_scheme(folder, **changes):
+    fields = json.loads((folder / "config.json").read_text())["quantization_config"]
+    tiny.edit_config(folder, quantization_config=fields | changes)
+
+
+@pytest.mark.parametrize("kind", ["gptq-asymmetric", "awq", "modelopt"])
+def test_any_rows_are_read_alone(kind, files):
+    """A shard may begin inside a word that holds eight rows."""
+    folder, decoded = files(kind)
+    config, name = AutoConfig.from_pretrained(folder), "model.layers.0.self_attn.q_proj.weight"
+    (matrix,) = Catalog(folder, dense_model(config, None), saved_format(config)).entries[name].parts
+    expected = load_file(decoded / "model.safetensors")[name]
+    fmt = matrix.packing.row_format(matrix.shape)
+    whole = sum(span.length for span in matrix.spans(0, 64))
+    for start, stop in ((0, 1), (3, 5), (7, 9), (13, 24), (56, 64)):
+        spans = matrix.spans(start, stop)
+        data = [span.read() for span in spans]
+        packed = matrix.packed(data, start, stop, fmt)
+        for found in (matrix.values(data, start, stop), dequantize(packed, fmt, torch.float32)):
+            assert torch.equal(found.to(expected.dtype), expected[start:stop])
+        assert sum(span.length for span in spans) < whole / 3
+
+
+def test_only_asymmetric_weights_pay_for_offsets(files, tmp_path):
+    for kind, offsets in (("gptq", False), ("gptq-v2", True)):
+        held = packings_in(shardq.from_pretrained(files(kind)[0])).values()
+        assert {(each.scale_type, each.offsets) for each in held} == {("float16", offsets)}
+    folder = shutil.copytree(files("gptq-v2")[0], tmp_path / "model")
+    edit_scheme(folder, sym=True)
+    with pytest.raises(ValueError, match="qzeros holds zero points other than 8"):
+        shardq.from_pretrained(folder)
+
+
+def test_groups_count_as_reordered_only_if_they_are(files, tmp_path):
+    for kind, changes in (("gptq-rows", {}), ("gptq", {"static_groups": True})):
+        folder = shutil.copytree(files(kind)[0], tmp_path / kind)
+        edit_scheme(folder, desc_act=True, **changes)
+        assert_holds(shardq.from_pretrained(folder), files(kind)[1])
+    key = "model.layers.0.mlp.up_proj.g_idx"
+    tiny.edit_weights(folder, lambda tensors: tensors.update({key: tensors[key].roll(1)}))
+    with pytest.raises(ValueError, match=f"reordered groups .it holds {key}"):
+        shardq.from_pretrained(folder)
+
+
+def test_modelopt_with_fp8_layers(tmp_path):
+    folder, decoded = published.stored("modelopt-mixed", tmp_path / "model")
+    model, expected = shardq.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(decoded)
+    shardq.quantize_(expected, filter_fn=lambda _, name: "down_proj" in name)
+    torch.testing.assert_close(values(model), values(expected), rtol=0, atol=0)
+    assert packings_in(model) == packings_in(build(AutoConfig.from_pretrained(folder)))
+
+
+def test_settings_outside_the_config_are_asked_for(files, tmp_path):
+    for kind, name in (("gptq", "quantize_config.json"), ("modelopt", "hf_quant_config.json")):
+        folder = shutil.copytree(files(kind)[0], tmp_path / kind)
+        shutil.copy(files(kind)[1] / "config.json", folder)
+        with pytest.raises(ValueError, match=f"Copy the contents of {name}"):
+            shardq.from_pretrained(folder)
+    tiny.edit_config(folder, quantization_config=json.loads((folder / name).read_text()))
+    assert_holds(shardq.from_pretrained(folder), files(kind)[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "message"),
+    [
+        ("awq", "mlp.act.scales", "scaled activations"),
+        ("modelopt", "self_attn.q_proj.pre_quant_scale", "scaled inputs"),
+        ("modelopt", "mlp.experts.down_proj_weight_scale_2", "fused experts"),
+        ("gptq", "self_attn.q_proj.scales", "not in 4 bits with the groups"),
+    ],
+)
+def test_tensors_that_change_the_meaning_are_refused(kind, extra, message, files, tmp_path):
+    folder = shutil.copytree(files(kind)[0], tmp_path / "model")
+    tiny.edit_weights(folder, lambda t: t.update({f"model.layers.0.{extra}": torch.ones(64)}))
+    with pytest.raises(ValueError, match=message):
+        shardq.from_pretrained(folder)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+
+
 def compressed(format="pack-quantized", weights=None, **fields):
     weights = {"type": "int", "num_bits": 4, "group_size": 128, **(weights or {})}
     groups = {"0": {"targets": ["Linear"], "weights": weights}}
@@ -211,8 +298,14 @@ def compressed(format="pack-quantized", weights=None, **fields):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"quant_method": "awq"}, "AWQ"),
-        ({"quant_algo": "NVFP4"}, "MODELOPT"),
+        ({"quant_method": "hqq"}, "HQQ"),
+        (GPTQ | {"desc_act": True}, "reordered groups.*desc_act"),
+        (GPTQ | {"bits": 8}, "GPTQ in 8 bits"),
+        (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}, "GPTQ in 2 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "layout marlin"),
+        (GPTQ | {"rotation": "hadamard"}, "rotated"),
+        (GPTQ | {"quant_method": "awq", "version": "GEMV"}, "AWQ in the layout gemv"),
+        ({"quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4 experts"),
         ({"quant_method": "fp8", "weight_block_size": [0, 1]}, "incomplete"),
         (compressed(weights={"symmetric": False}), "asymmetric INT4"),

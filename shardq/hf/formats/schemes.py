@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,7 @@ from shardq.tensor.packing import Packing
 # Powers of two fit a scale byte. compressed-tensors divides NVFP4's scales by the tensor's.
 MXFP4 = Packing(32, table="fp4")
 NVFP4 = Packing(16, double_quant=False, table="fp4", scale_type="e4m3_divided")
+MODELOPT_NVFP4 = Packing(16, double_quant=False, table="fp4", scale_type="e4m3")
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 
@@ -43,6 +45,9 @@ class Published:
 
     groups: tuple[Group, ...]
     ignored: tuple[str, ...] = ()
+    layout: str = (
+        ""  # Of files that name their tensors their own way: gptq, gptq_v2, awq, modelopt.
+    )
 
     @property
     def has_four_bits(self) -> bool:
@@ -98,7 +103,8 @@ def scheme_of(saved: Any) -> Scheme:
         return None
     fields = saved if isinstance(saved, dict) else saved.to_dict()
     # NVIDIA's files name no method either.
-    method = fields.get("quant_method", "modelopt" if "quant_algo" in fields else "bitsandbytes")
+    is_modelopt = fields.keys() & {"quant_algo", "quantization"}
+    method = fields.get("quant_method", "modelopt" if is_modelopt else "bitsandbytes")
     method = str(getattr(method, "value", method))
     if method == METHOD:
         return NF4Config.from_dict(fields)
@@ -107,6 +113,10 @@ def scheme_of(saved: Any) -> Scheme:
         "fp8": _fp8,
         "mxfp4": _mxfp4,
         "compressed-tensors": _compressed,
+        "gptq": _gptq,
+        "awq": _awq,
+        "modelopt": _modelopt,
+        "modelopt_fp4": _modelopt,
     }
     if method not in readers:
         raise unsupported(method.upper())
@@ -122,8 +132,17 @@ def scheme_of(saved: Any) -> Scheme:
 def unsupported(kind: str) -> ValueError:
     return ValueError(
         f"This checkpoint is quantized as {kind}. shardq reads dense weights, FP8, MXFP4, "
-        "compressed-tensors' FP8, NVFP4 and symmetric INT4, and NF4 from shardq or bitsandbytes: "
-        "load the model's 16-bit checkpoint instead."
+        "compressed-tensors' FP8, NVFP4 and symmetric INT4, ModelOpt's FP8 and NVFP4, GPTQ and "
+        "AWQ in 4 bits, and NF4 from shardq or bitsandbytes: load the model's 16-bit checkpoint "
+        "instead."
+    )
+
+
+def reordered(evidence: str) -> ValueError:
+    return ValueError(
+        f"This checkpoint is GPTQ with reordered groups ({evidence}). Their weights are not side "
+        "by side, so shardq's blocks cannot hold them exactly. Load one made with desc_act=False "
+        "or static_groups=True, or the model's 16-bit checkpoint."
     )
 
 
@@ -183,6 +202,71 @@ def _compressed_group(group: dict[str, Any], file_format: str) -> Group:
         if kind == "FP4" and size in (16, 32):
             return Group(targets, NVFP4 if size == 16 else MXFP4, tile)
     raise unsupported(f"compressed-tensors' {kind} ({file_format})")
+
+
+def _with_zero_points(target: str, fields: dict[str, Any], offsets: bool) -> Group:
+    name = fields["quant_method"].upper()
+    if fields["bits"] != 4:
+        raise unsupported(f"{name} in {fields['bits']} bits")
+    if not fields.get("group_size"):
+        raise unsupported(f"{name} with no group_size")
+    size = fields["group_size"] if fields["group_size"] > 0 else None
+    packing = replace(int4(size), scale_type="float16", offsets=offsets)
+    return Group((target,), packing, (1, size) if size else None)
+
+
+def _gptq(fields: dict[str, Any]) -> Published:
+    layout = (fields.get("checkpoint_format") or fields.get("format") or "gptq").lower()
+    layout = "marlin" if fields.get("is_marlin_format") else layout
+    if layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"GPTQ in the layout {layout}")
+    if fields.get("pack_dtype", "int32") != "int32":
+        raise unsupported(f"GPTQ packed in {fields['pack_dtype']}")
+    if fields.get("rotation"):
+        raise unsupported("GPTQ with rotated weights")
+    # GPTQModel's exceptions: "-:" and a pattern leaves layers dense, and "+:" changes settings.
+    chosen, ignored = {}, []
+    for rule, changes in (fields.get("dynamic") or {}).items():
+        pattern = "re:" + re.compile(re.sub(r"^[+-]:", "", rule)).pattern
+        if rule.startswith("-:"):
+            ignored.append(pattern)
+        else:
+            chosen[pattern] = fields | changes
+    chosen["Linear"] = fields
+    offsets = not all(each.get("sym", True) for each in chosen.values())
+    groups = []
+    for target, each in chosen.items():
+        groups.append(_with_zero_points(target, each, offsets))
+        if each.get("desc_act") and each["group_size"] > 0 and not each.get("static_groups"):
+            raise reordered("its config sets desc_act")
+    return Published(tuple(groups), tuple(ignored), layout)
+
+
+def _awq(fields: dict[str, Any]) -> Published:
+    layout = fields.get("version") or fields.get("format") or "gemm"
+    layout = getattr(layout, "value", layout).lower()
+    if layout != "gemm":
+        raise unsupported(f"AWQ in the layout {layout}")
+    parts = fields.get("modules_to_not_convert") or ()
+    ignored = tuple(rf"re:(.*\.)?{re.escape(part)}(\.|$)" for part in parts)
+    group = _with_zero_points("Linear", fields, offsets=True)
+    return Published((group,), ignored, "awq")
+
+
+def _modelopt(fields: dict[str, Any]) -> Published:
+    fields = fields.get("quantization", fields)  # As hf_quant_config.json has it.
+    mixed = fields["quant_algo"] == "MIXED_PRECISION"
+    targets: dict[Packing | None, list[str]] = {}
+    for name, layer in (fields["quantized_layers"] if mixed else {"Linear": fields}).items():
+        kind, size = layer["quant_algo"], layer.get("group_size") or 16
+        if kind in ("NVFP4", "W4A16_NVFP4") and size != 16:
+            raise unsupported(f"ModelOpt's {kind} in groups of {size}")
+        if kind not in ("NVFP4", "W4A16_NVFP4", "FP8"):
+            raise unsupported(f"ModelOpt's {kind}")
+        targets.setdefault(None if kind == "FP8" else MODELOPT_NVFP4, []).append(name)
+    groups = tuple(Group(tuple(names), packing) for packing, names in targets.items())
+    wildcards = fields.get("ignore") or fields.get("exclude_modules") or ()
+    return Published(groups, tuple(f"re:{fnmatch.translate(w)}" for w in wildcards), "modelopt")
 
 
 def _tile(sizes: Any) -> tuple[int, int]:

@@ -17,8 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from shardq._compat.transformers_internals import conversions_of, ignored_keys, loading
 from shardq.hf import tree
 from shardq.hf.config import NF4Config
-from shardq.hf.formats import bnb, compressed, fp8, mxfp4
-from shardq.hf.formats.files import stored_tensors
+from shardq.hf.formats import bnb, compressed, fp8, modelopt, mxfp4, zero_points
+from shardq.hf.formats.files import Stored, stored_tensors
 from shardq.hf.formats.matrices import Computed, Dense, Matrix, Packed
 from shardq.hf.formats.nibbles import Nibbles
 from shardq.hf.formats.schemes import Published, Scheme
@@ -93,7 +93,9 @@ class Catalog:
                 stack := rename(f"{one[1]}.{'down' if one[2] == 'down' else 'gate_up'}_proj")[0]
             ) in self._state:
                 experts[stack][one[2]].append(matrices[key])
-            elif not any(re.search(stale, key) for stale in ignored):
+            elif not any(re.search(stale, key) for stale in ignored) and not _is_idle(
+                key, matrices
+            ):
                 self.unused.append(key)
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
         for name, inputs in groups.items():
@@ -112,7 +114,7 @@ class Catalog:
 
     def _direct(self, name: str, matrix: Matrix, packed_as: Scheme) -> Entry:
         target, transposed = self._state[name], False
-        if isinstance(matrix, bnb.BnbWeight):
+        if isinstance(matrix, bnb.BnbWeight | zero_points.ZeroPoints):
             if isinstance(self._owner(name)[0], Conv1D):
                 weight = matrix
                 compute = partial(self._cached, lambda: {name: weight.read().t()}, name)
@@ -183,11 +185,38 @@ class Catalog:
 def _matrices(source: str, scheme: Scheme) -> dict[str, Matrix]:
     """Each stored tensor by its key, a quantized one joined with its scales."""
     tensors = stored_tensors(source)
-    matrices: dict[str, Matrix] = {**bnb.take_weights(tensors), **mxfp4.take_weights(tensors)}
-    if isinstance(scheme, Published):
+    matrices: dict[str, Matrix] = {**mxfp4.take_weights(tensors)}
+    if not isinstance(scheme, Published):
+        _refuse_undescribed(tensors)
+    elif scheme.layout in ("gptq", "gptq_v2", "awq"):
+        matrices |= zero_points.take_weights(tensors, scheme)
+    else:
+        matrices |= modelopt.take_weights(tensors) if scheme.layout == "modelopt" else {}
         matrices |= compressed.take_weights(tensors, scheme.tiles)
         matrices |= fp8.take_weights(tensors, scheme.tiles)
+    matrices |= bnb.take_weights(tensors)
     return matrices | {name: Dense(stored) for name, stored in tensors.items()}
+
+
+def _refuse_undescribed(tensors: dict[str, Stored]) -> None:
+    """Older tools wrote their settings only to a file of their own."""
+    for key in tensors:
+        if key.endswith(".weight_scale_2"):
+            remedy = "the contents of hf_quant_config.json"
+        elif key.endswith(".qweight"):
+            remedy = 'the contents of quantize_config.json, with "quant_method": "gptq" or "awq",'
+        else:
+            continue
+        raise ValueError(
+            f"The checkpoint holds {key}, but its config.json does not say how it is quantized. "
+            f'Copy {remedy} into config.json as "quantization_config".'
+        )
+
+
+def _is_idle(key: str, matrices: dict[str, Matrix]) -> bool:
+    """AutoGPTQ stores a bias of zeros for a layer that has none."""
+    weight = matrices.get(key.removesuffix("bias") + "weight")
+    return isinstance(weight, zero_points.ZeroPoints) and not matrices[key].read().any()
 
 
 def _holds_bytes(matrix: Matrix, target: torch.Tensor) -> bool:
