@@ -28,12 +28,12 @@ NAMES = {
 }
 # Those before the star keep their positions too.
 ARGUMENTS = {
-    "to_nf4": "tensor block_size scaler_block_size * double_quant search",
+    "to_nf4": "tensor block_size scaler_block_size * double_quant search table",
     "linear_nf4": "input weight bias *",
     "quantize_": "model * filter_fn calibration quantize_embeddings experts_along_inputs",
     "save_checkpoint": "path model optimizer extra * include_frozen",
     "load_checkpoint": "path model optimizer *",
-    "NF4Config": "block_size scaler_block_size * double_quant search skip_modules",
+    "NF4Config": "block_size scaler_block_size * double_quant search skip_modules table",
     "export": "model path format * calibration add_files",
     "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
     "fsdp_options attn_implementation replicate_adapter revision token cache_dir subfolder "
@@ -71,6 +71,7 @@ RUNS = {
     "run-v1-gpt-oss": "",  # Its experts have blocks along their outputs, and no adapter.
     "run-v2": "--calibrate 16 --optimizer adamw-8bit --lora-targets q_proj down_proj",
     "run-v3": "--calibrate 16 --lora-targets q_proj --eval-every 2 --schedule linear",
+    "run-v4": "--calibrate 16 --lora-targets q_proj --eval-every 2 --table int4",
 }
 
 
@@ -118,7 +119,8 @@ def test_a_stored_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys,
     assert main(flags.split()) == 0
     assert "resumed   after step 3" in capsys.readouterr().out
     assert_as_logged()
-    assert json.loads(Path("run/run.json").read_text())["settings"]["table"] == "nf4"
+    table = "int4" if run == "run-v4" else "nf4"
+    assert json.loads(Path("run/run.json").read_text())["settings"]["table"] == table
     assert_evaluates_to("run", metrics("run", "eval_loss")[6], capsys)
 
 
@@ -127,14 +129,14 @@ def assert_evaluates_to(adapter, loss, capsys):
     assert losses(capsys.readouterr().out)["loss"][0] == pytest.approx(loss, abs=6e-5)
 
 
-def test_an_adapter_without_a_record_finds_the_calibrated_base_of_its_run(
-    tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "run-v3", tmp_path / "stored"))
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_adapter_finds_its_calibrated_base(tmp_path, monkeypatch, capsys, version):
+    """In version 3 only the run has a record, and from version 4 on the adapter too."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"run-v{version}", tmp_path / "stored"))
     shutil.copytree(FIXTURES / "run-v1/model", "model")
     shutil.copy(FIXTURES / "run-v1/data.jsonl", ".")
     config = Path("run/repeat.yaml")
-    config.write_text(config.read_text().replace("/tmp/stored3", str(Path.cwd())))
+    config.write_text(config.read_text().replace(f"/tmp/stored{version}", str(Path.cwd())))
     best = json.loads(Path("run/run.json").read_text())["best"]
     assert_evaluates_to("run", best["eval_loss"], capsys)
 

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shardq import to_nf4
 from shardq.finetune import main
 from shardq.finetune.console import printable
-from shardq.finetune.settings.options import SAMPLE
+from shardq.finetune.settings.options import SAMPLE, TABLES
 from tests.finetune import tiny
 from tests.finetune.tiny import losses, metrics
 from tests.jobs import Job
@@ -141,6 +143,30 @@ def test_a_base_that_has_changed_is_refused(flags, llama, shardq, tmp_path, monk
     tiny.make_model(base, initializer_range=0.2)
     assert f"trained on; restore {base}" in shardq("eval", ".", status=1)
     assert losses(shardq("eval", ".", "--model", llama))["loss"] == logged(".")
+
+
+@pytest.mark.parametrize(
+    "table", ["int4", *(pytest.param(name, marks=pytest.mark.slow) for name in TABLES[2:])]
+)
+def test_the_table_stays_with_the_run_and_its_adapters(flags, shardq, tmp_path, table):
+    run, short = tmp_path / "run", [*flags, "--steps", "2"]
+    assert f"per {table.upper()} weight" in shardq(*short, "--table", table, "--out", run)
+    resume = "--out", run, "--resume", "--steps", "3"
+    assert f"table was {table}, not nf4" in shardq(*resume, "--table", "nf4", status=1)
+    assert "resumed   after step 2" in shardq(*resume)
+    assert losses(shardq("eval", run))["loss"] == logged(run)
+    assert "not those that the adapter" in shardq("eval", run, "--table", "nf4")
+
+    shardq(*short, "--adapter", run / "adapter", "--out", tmp_path / "next")
+    assert metrics(tmp_path / "next", "eval_loss")[0] == pytest.approx(metrics(run, "eval_loss")[3])
+    shardq("export", run, "--format", "merged", "--out", tmp_path / "merged")
+    merged, dense = (
+        load_file(Path(folder, "model.safetensors")) for folder in (tmp_path / "merged", flags[1])
+    )
+    lora, name = load_file(run / "adapter/adapter_model.safetensors"), "model.layers.0.mlp.up_proj"
+    down, up = (lora[f"base_model.model.{name}.lora_{part}.weight"] for part in "AB")
+    base = to_nf4(dense[f"{name}.weight"], table=table).dequantize()
+    torch.testing.assert_close(merged[f"{name}.weight"], base + 2 * up @ down)
 
 
 def test_an_adapter_from_peft_alone(llama, shardq, tmp_path):

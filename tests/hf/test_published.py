@@ -116,13 +116,15 @@ def test_load_weights_gives_nf4_weights_the_stored_table(kind, files):
     assert_holds(shardq.load_weights_(model, folder), decoded)
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "int4", "nvfp4-llama4"])
+@pytest.mark.parametrize("kind", ["mxfp4", "int4", "nvfp4-llama4", "awq"])
 def test_saving_keeps_the_bytes(kind, files, tmp_path):
     folder, decoded = files(kind)
     model = shardq.from_pretrained(folder)
     model.save_pretrained(tmp_path / "saved")
     config = json.loads((tmp_path / "saved" / "config.json").read_text())
-    assert config["quantization_config"]["format_version"] == (3 if "nvfp4" in kind else 2)
+    assert config["quantization_config"]["format_version"] == (
+        2 if kind in ("mxfp4", "int4") else 3
+    )
     for load in (shardq.from_pretrained, AutoModelForCausalLM.from_pretrained):
         loaded = load(tmp_path / "saved")
         assert packings_in(loaded) == packings_in(model)

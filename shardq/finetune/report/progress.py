@@ -38,6 +38,8 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     packed_bytes = sum(shard.packed.nbytes for shard in packed)
     dense_bytes = sum(shard.nbytes for shard in shards if not isinstance(shard, NF4Tensor))
     bits = 8 * packed_bytes / max(sum(shard.numel() for shard in packed), 1)
+    names = {shard.row_format.served_as or shard.row_format.table for shard in packed}
+    tables = " or ".join(sorted(names)).upper() or "4-bit"
     trained = sum(p.numel() for p in parameters if p.requires_grad)
     ranks, gpu = _world.size(), model.device.type == "cuda"
     world = f"{ranks} rank{'s' * (ranks > 1)} on {model.device.type}, backend {dist.get_backend()}"
@@ -51,7 +53,7 @@ def summarize(model: Model, options: Options, steps: int) -> None:
         "model",
         f"{options.model}: {sum(p.numel() for p in parameters) - trained:,} frozen parameters, "
         f"{trained:,} trained",
-        f"{bits:.2f} bits per NF4 weight; a rank holds {size(packed_bytes)} packed "
+        f"{bits:.2f} bits per {tables} weight; a rank holds {size(packed_bytes)} packed "
         f"and {size(dense_bytes)} dense",
     )
     products = f" with {options.compute} products" if options.compute else ""

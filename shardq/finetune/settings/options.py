@@ -24,12 +24,13 @@ from shardq.finetune.settings.kinds import (
     flag,
     section,
 )
+from shardq.format import SERVED
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
 EXPORTS = tuple(FORMATS)
 MICRO_BATCH_TOKENS = 4096
 RUN_VERSION = 4
-TABLES = ("nf4", "int4", "iq4_nl", "mxfp4", "nvfp4")
+TABLES = ("nf4", *SERVED)
 _USAGE = """shardq [options], or torchrun [--nproc-per-node N] -m shardq.finetune [options]
        shardq {export,chat,eval} ADAPTER [options]"""
 _DESCRIPTION = (
