@@ -249,6 +249,38 @@ def test_groups_count_as_reordered_only_if_they_are(files, tmp_path):
         shardq.from_pretrained(folder)
 
 
+@pytest.mark.parametrize("kind", ["awq", "gptq", "modelopt"])
+def test_an_adapter_learns_as_on_the_decoded_weights(kind, files, device):
+    folder, decoded = files(kind)
+    lora = tiny.lora(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    options = {"peft_config": lora, "dtype": torch.float32}
+    model = shardq.optimize_(shardq.from_pretrained(folder, **options), compile=False)
+    dense = shardq.from_pretrained(decoded, filter_fn=lambda *_: False, **options)
+    tokens, gradients = torch.arange(16, device=device)[None], []
+    for each in (model, dense):
+        each.train()(tokens, labels=tokens).loss.backward()
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad])
+        )
+    # The library decodes to 16 bits.
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
+
+
+def test_gptq_stores_a_conv1d_as_a_linear_layer(files, tmp_path):
+    folder, decoded = files("gptq")
+    ours, theirs = "transformer.h.0.attn.c_proj.", "model.layers.0.self_attn.q_proj."
+    config = AutoConfig.for_model("gpt2", n_embd=64, n_head=2, n_layer=1, vocab_size=16)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    packed = {key.replace(theirs, ours): t for key, t in stored.items() if key.startswith(theirs)}
+    tiny.edit_weights(tmp_path, lambda t: (t.pop(f"{ours}weight"), t.update(packed)))
+    tiny.edit_config(tmp_path, quantization_config=GPTQ | {"group_size": 32})
+    with pytest.warns(UserWarning, match="a second time"):
+        found = values(shardq.from_pretrained(tmp_path))[f"{ours}weight"]
+    expected = load_file(decoded / "model.safetensors")[f"{theirs}weight"].T
+    assert (found - expected).norm() < 0.15 * expected.norm()
+
+
 def test_modelopt_with_fp8_layers(tmp_path):
     folder, decoded = published.stored("modelopt-mixed", tmp_path / "model")
     model, expected = shardq.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(decoded)
