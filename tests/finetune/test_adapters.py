@@ -153,6 +153,8 @@ def test_an_adapters_base_is_found_from_another_folder(flags, reference, llama, 
     flags = [*flags[2:], "--adapter", str(out / "adapter"), "--dry-run"]
     assert main(flags) == 0
     (out / "repeat.yaml").unlink()
+    assert main(flags) == 0
+    (out / "run.json").unlink()
     assert main(flags) == 1
     assert "for which --model can name another: no such file" in capsys.readouterr().err
 
