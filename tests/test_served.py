@@ -130,3 +130,12 @@ def test_calibration_keeps_the_outputs_closer(table):
     for model in (plain, tuned) if table == "nvfp4" else ():
         shared = torch.cat([parts_of(model[index].weight).tensor_scales for index in (0, 2)])
         assert len(shared.unique()) == 1
+
+
+@pytest.mark.gpu
+@each_table
+def test_a_gpu_gives_the_same_bytes(table):
+    dense = (torch.randn(256, 2880) * torch.logspace(-6, 0, 256)[:, None]).bfloat16()
+    on_gpu = to_nf4(dense.cuda(), table=table)
+    assert torch.equal(on_gpu.packed.cpu(), to_nf4(dense, table=table).packed)
+    assert torch.equal(on_gpu.float().cpu(), on_gpu.cpu().float())

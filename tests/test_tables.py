@@ -15,6 +15,14 @@ from tests.checks import relative_error
 from tests.tables import FORMATS, random_weight
 
 each_format = pytest.mark.parametrize("kind", FORMATS)
+# Triton's interpreter takes seconds for each.
+each_format_in_kernels = pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=() if kind in ("offsets", "e4m3") else pytest.mark.slow_on_cpu)
+        for kind in FORMATS
+    ],
+)
 
 
 def test_padding_is_zero_in_every_table_that_has_one():
@@ -96,7 +104,7 @@ def test_a_weight_is_stored_as_the_first_version_that_can_say_it(kind):
     assert torch.equal(loaded.float(), dense)
 
 
-@each_format
+@each_format_in_kernels
 def test_triton_kernels_read_the_table(kind, device):
     pytest.importorskip("triton")
     from shardq.kernels import triton as kernels
@@ -106,10 +114,11 @@ def test_triton_kernels_read_the_table(kind, device):
 
     weight, dense = (t.to(device) for t in random_weight(kind, 64, 128))
     packed, fmt, half = weight.packed, weight.row_format, torch.float16
-    # The same layout under NF4 comes first, so that a cache that ignored the table would show.
-    nf4 = replace(fmt, table="nf4")
-    expected = reference.dequantize(packed, nf4, torch.float32)
-    assert torch.equal(kernels.dequantize(packed, nf4, torch.float32), expected)
+    # The same layout under another table comes first, to show up a cache that ignores tables.
+    other = replace(fmt, table="fp4" if fmt.table != "fp4" else "int4", offsets=False)
+    some = packed[:, : other.row_bytes]
+    expected = reference.dequantize(some, other, torch.float32)
+    assert torch.equal(kernels.dequantize(some, other, torch.float32), expected)
     assert torch.equal(kernels.dequantize(packed, fmt, torch.float32), dense)
 
     x = torch.randn(2, 128, device=device).to(half)
@@ -125,3 +134,39 @@ def test_triton_kernels_read_the_table(kind, device):
         codes.append(torch.empty_like(dense, dtype=torch.int8))
         twin.decode_to_int8(packed, fmt, half, False, peaks, codes[-1])
     assert (codes[0].int() - codes[1]).abs().max() <= 1
+
+
+@each_format_in_kernels
+@pytest.mark.parametrize("columns", [pytest.param(1024, marks=pytest.mark.slow_on_cpu), 72])
+def test_triton_kernels_of_experts_and_gradients_read_the_table(kind, columns, device):
+    pytest.importorskip("triton")
+    from shardq.kernels.triton import step
+    from shardq.kernels.triton.grouped import chosen_product
+
+    weight, dense = (t.to(device) for t in random_weight(kind, 2, 64, columns))
+    stack, fmt = weight.packed.unflatten(0, (2, 64)), weight.row_format
+    choices = torch.tensor([1, 0], device=device)
+    for dtype in (torch.float16, torch.bfloat16) if device.type == "cuda" else (torch.float16,):
+        for transposed in (False, True):
+            x = torch.randn(2, 64 if transposed else columns, device=device).to(dtype)
+            expected = x.float()[:, None] @ (dense if transposed else dense.mT)[choices]
+            found = chosen_product(x, stack, fmt, transposed, choices)
+            assert relative_error(found, expected[:, 0]) < torch.finfo(dtype).eps
+        codes = []
+        for twin in (step, step_reference) if columns % 128 == 0 else ():
+            twin.measure_weight(weight.packed, fmt, dtype, True, peaks := dense.new_zeros(columns))
+            codes.append(dense.new_empty(columns, 128, dtype=torch.int8))
+            twin.decode_to_int8(weight.packed, fmt, dtype, True, peaks, codes[-1])
+            assert (codes[0].int() - codes[-1]).abs().max() <= 1
+
+
+@pytest.mark.gpu
+@each_format
+def test_products_of_every_size_on_a_gpu(kind):
+    weight, dense = (t.cuda() for t in random_weight(kind, 520, 2880))
+    assert torch.equal(weight.dequantize(), dense)
+    assert not torch.zeros_like(weight).dequantize().any()
+    low = torch.nn.Parameter(weight, requires_grad=False).bfloat16()
+    for tokens in (1, 8, 32, 128, 300):
+        x = torch.randn(tokens, 2880, device="cuda", dtype=torch.bfloat16)
+        assert relative_error(F.linear(x, low), x.float() @ dense.T) < 2**-7

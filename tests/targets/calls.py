@@ -6,13 +6,14 @@ only compile, so the tensors' values mean nothing.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
-from shardq.format import RowFormat
+from shardq.format import SERVED, RowFormat, format_for
 from shardq.kernels.feedback import TILE
 from shardq.kernels.search import levels
 from shardq.kernels.step.reference import ClampedSwiglu, Heads
@@ -206,3 +207,24 @@ def expert_adapters():
     wide, ends = (empty(64, 2048), empty(64, dtype=torch.int64)), empty(8, dtype=torch.int32)
     grouped.outer(grouped.narrow(*wide, empty(8, 16, 2048), ends), *wide, ends)
     grouped.collect(empty(64, 2048), empty(8, 8, dtype=torch.int64))
+
+
+def _readers(fmt):
+    """Every kernel that decodes a weight."""
+    weight, factors = packed(fmt, 1024), (torch.empty(16, 4096), torch.empty(1024, 16))
+    dequantize(weight, fmt, torch.bfloat16)
+    fused_matmuls(fmt)
+    step.decode_merged(weight, fmt, *factors, 2.0, empty(1024, 4096))
+    codes = empty(1024, 4096, dtype=torch.int8)
+    step.decode_to_int8(weight, fmt, torch.bfloat16, False, torch.empty(4096), codes)
+    expert_products(fmt)
+
+
+for _name, _fmt in {
+    **{table: format_for(4096, table=table) for table in SERVED if table != "iq4_nl"},
+    "published_nvfp4": RowFormat(4096, 16, table="fp4", scale_type="e4m3_divided"),
+    "offsets": RowFormat(4096, 128, table="int4", scale_type="float16", offsets=True),
+}.items():
+    # With blocks of 16, each thread reads more words of scales than of codes.
+    _gathers = ("wide_kernel", "fused_kernel") if _fmt.block_size == 16 else ()
+    CALLS[f"readers_of_{_name}"] = Call(partial(_readers, _fmt), sweep=True, gathers=_gathers)

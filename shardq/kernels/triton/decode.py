@@ -16,7 +16,8 @@ Read a selector from right to left: its last hex digit names the result's lowest
 import triton
 import triton.language as tl
 
-from shardq.kernels.triton.ptx import choose, multiply_pairs, pair_of, prmt
+from shardq.kernels.triton.ptx import choose, multiply_pairs, pair_of, prmt, subtract_pairs
+from shardq.kernels.triton.scales import E4M3, FLOAT16, scale_of, scale_word
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def scale_pair(byte, bases, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load_scales(
+def load_blocks(
     start,
     table,
     block,
@@ -47,15 +48,30 @@ def load_scales(
     GROUP_BLOCKS: tl.constexpr,
     SCALES_AT: tl.constexpr,
     GROUPS_AT: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    OFFSETS_AT: tl.constexpr,
     DTYPE: tl.constexpr,
 ):
-    """The scales of any blocks. Past the row's end, the last scale stands in."""
+    """The scales and offsets of any blocks, as pairs. Past the row's end, the last stand in.
+
+    The offsets mean nothing in a format without them.
+    """
     block = tl.minimum(block, BLOCKS - 1)
     if GROUP_BLOCKS:
         byte = prmt(tl.load(start + SCALES_AT + block // 4), 0, tl.load(table + 16 + block % 4))
-        return scale_pair(byte, tl.load(start + GROUPS_AT + block // GROUP_BLOCKS), DTYPE)
+        scale = scale_pair(byte, tl.load(start + GROUPS_AT + block // GROUP_BLOCKS), DTYPE)
+    elif SCALE_TYPE:
+        word = tl.load(start + SCALES_AT + scale_word(block, SCALE_TYPE))
+        selector = tl.load(table + (20 + block % 2 if SCALE_TYPE == FLOAT16 else 16 + block % 4))
+        tensor_word = tl.load(start + GROUPS_AT) if SCALE_TYPE >= E4M3 else word
+        scale = pair_of(scale_of(prmt(word, 0, selector), tensor_word, SCALE_TYPE), DTYPE)
     else:
-        return pair_of(tl.load(start + SCALES_AT + block).to(tl.float32, bitcast=True), DTYPE)
+        scale = pair_of(tl.load(start + SCALES_AT + block).to(tl.float32, bitcast=True), DTYPE)
+    offset = scale
+    if OFFSETS_AT:
+        signed = prmt(tl.load(start + OFFSETS_AT + block // 4), 0, tl.load(table + 16 + block % 4))
+        offset = pair_of(signed.to(tl.float32), DTYPE)
+    return scale, offset
 
 
 @triton.jit
@@ -76,7 +92,14 @@ def load_planes(table, row):
 
 
 @triton.jit
-def _decode_four(index, upper, planes, scale, DTYPE: tl.constexpr):
+def _scaled(pair, block, OFFSETS_AT: tl.constexpr, DTYPE: tl.constexpr):
+    if OFFSETS_AT:
+        pair = subtract_pairs(pair, block[1], DTYPE)
+    return multiply_pairs(pair, block[0], DTYPE)
+
+
+@triton.jit
+def _decode_four(index, upper, planes, block, OFFSETS_AT: tl.constexpr, DTYPE: tl.constexpr):
     """Four codes to two pairs of scaled weights; see [Note: lookup by byte shuffle].
 
     The four lowest nibbles of `index` hold each code's low 3 bits. Each byte of `upper` is 255
@@ -85,23 +108,23 @@ def _decode_four(index, upper, planes, scale, DTYPE: tl.constexpr):
     low = choose(upper, prmt(planes[2], planes[3], index), prmt(planes[0], planes[1], index))
     high = choose(upper, prmt(planes[6], planes[7], index), prmt(planes[4], planes[5], index))
     # Put each value's low and high byte side by side: values 0 and 1, then values 2 and 3.
-    first = multiply_pairs(prmt(low, high, 0x5140), scale, DTYPE)
-    return first, multiply_pairs(prmt(low, high, 0x7362), scale, DTYPE)
+    first = _scaled(prmt(low, high, 0x5140), block, OFFSETS_AT, DTYPE)
+    return first, _scaled(prmt(low, high, 0x7362), block, OFFSETS_AT, DTYPE)
 
 
 @triton.jit
-def decode_words(words, planes, scale, later_scale, DTYPE: tl.constexpr):
+def decode_words(words, planes, block, later_block, OFFSETS_AT: tl.constexpr, DTYPE: tl.constexpr):
     """Each word's 8 weights in the order of its nibbles, as three new dimensions of 2.
 
-    The last four take `later_scale`. It differs from `scale` only for blocks of 16, where a word
-    holds codes of two blocks.
+    `block` is a scale and an offset, as from `load_blocks`. The last four take `later_block`, which
+    differs only for blocks of 16, where a word holds codes of two blocks.
     """
     # A selector digit above 7 spreads the top bit of the byte that it names over a whole byte.
     # That bit is the top bit of an odd code in `words`, and of an even code in `shifted`.
     index, shifted = words & 0x77777777, words * 16
     upper, later_upper = prmt(shifted, words, 0xD9C8), prmt(shifted, words, 0xFBEA)
-    pair0, pair1 = _decode_four(index, upper, planes, scale, DTYPE)
-    pair2, pair3 = _decode_four(index >> 16, later_upper, planes, later_scale, DTYPE)
+    pair0, pair1 = _decode_four(index, upper, planes, block, OFFSETS_AT, DTYPE)
+    pair2, pair3 = _decode_four(index >> 16, later_upper, planes, later_block, OFFSETS_AT, DTYPE)
     # `join` adds a last dimension, so this nesting gives the order 0, 1, 2, 3.
     pairs = tl.join(tl.join(pair0, pair2), tl.join(pair1, pair3))
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardq.format import RowFormat, ceil_div
 from shardq.kernels.triton.launch import Kernel, aligned, allocator, device_tables, layout_constants
 from shardq.kernels.triton.ptx import lane_table, look_up
+from shardq.kernels.triton.scales import E4M3, offset_in, scale_in, scale_word
 
 # Pieces of 8 weights in a program; tuned on an H200.
 _PIECES = 256
@@ -30,6 +31,8 @@ def dequantize_kernel(
     SCALES_AT: tl.constexpr,
     GROUPS_AT: tl.constexpr,
     ROW_WORDS: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    OFFSETS_AT: tl.constexpr,
     PIECES: tl.constexpr,
     WIDE: tl.constexpr,
 ):
@@ -49,14 +52,23 @@ def dequantize_kernel(
         )
         base = tl.load(start + GROUPS_AT + block // GROUP_BLOCKS, live, 0) >> (byte & 3) * 8 & 255
         bits = tl.where(byte == 0, 0, ((byte & 128) << 24) + (base << 23) + ((byte & 124) << 18))
+        scale = bits.to(tl.float32, bitcast=True)
+    elif SCALE_TYPE:
+        word = tl.load(start + SCALES_AT + scale_word(block, SCALE_TYPE), live, 0)
+        tensor_word = tl.load(start + GROUPS_AT, live, 0) if SCALE_TYPE >= E4M3 else word
+        scale = scale_in(word, block, tensor_word, SCALE_TYPE)
     else:
-        bits = tl.load(start + SCALES_AT + block, live, 0)
-    scale = bits.to(tl.float32, bitcast=True)
+        scale = tl.load(start + SCALES_AT + block, live, 0).to(tl.float32, bitcast=True)
 
     words = tl.load(start + piece // 4 * 4 + tl.arange(0, 4)[None, :], live, 0)
     pairs = words >> (piece % 4 * 8).to(tl.int32)
     table = lane_table(values)
-    even, odd = look_up(table, pairs) * scale, look_up(table, pairs >> 4) * scale
+    if OFFSETS_AT:
+        offset = offset_in(tl.load(start + OFFSETS_AT + block // 4, live, 0), block)
+        even = (look_up(table, pairs) - offset) * scale
+        odd = (look_up(table, pairs >> 4) - offset) * scale
+    else:
+        even, odd = look_up(table, pairs) * scale, look_up(table, pairs >> 4) * scale
     decoded = tl.reshape(tl.join(even, odd), (PIECES, 8)).to(dense.dtype.element_ty)
 
     column = piece * 8 + tl.arange(0, 8)[None, :]

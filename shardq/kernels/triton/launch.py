@@ -14,6 +14,7 @@ from torch import Tensor
 from shardq._compat import torch_internals
 from shardq.format import TABLES, RowFormat
 from shardq.kernels import tables
+from shardq.kernels.triton.scales import NUMBERS
 from shardq.kernels.triton.startup import wait_for_warm_up
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -38,10 +39,11 @@ def device_tables(device: torch.device, table: str) -> Tables:
 
     def byte_planes(dtype: torch.dtype) -> Tensor:
         # Words 0-7: the low bytes of the 16 values, then their high bytes. Words 8-15 repeat
-        # them. Words 16-19: `prmt` selectors that sign-extend each byte of a word.
+        # them. Words 16-19: `prmt` selectors that sign-extend each byte of a word. Words 20-21:
+        # selectors that bring each half of a word to the low end.
         values = torch.tensor(TABLES[table], dtype=torch.float32, device="cpu").to(dtype)
         planes = values.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32)
-        selectors = planes.new_tensor([0x8880, 0x9991, 0xAAA2, 0xBBB3])
+        selectors = planes.new_tensor([0x8880, 0x9991, 0xAAA2, 0xBBB3, 0x4410, 0x4432])
         return torch.cat([planes, planes, selectors]).to(device)
 
     return Tables(
@@ -53,7 +55,11 @@ def device_tables(device: torch.device, table: str) -> Tables:
 
 
 def layout_constants(fmt: RowFormat) -> dict[str, int]:
-    """A row's layout. Offsets (`_AT`) are in 32-bit words. GROUP_BLOCKS is 0 for float32 scales."""
+    """A row's layout. Offsets (`_AT`) are in 32-bit words.
+
+    GROUP_BLOCKS is 0 but for NF4's scale bytes, and SCALE_TYPE is 0 for those and for float32. A
+    tensor scale lies at GROUPS_AT. OFFSETS_AT is 0 where there are none.
+    """
     return {
         "COLUMNS": fmt.columns,
         "BLOCK": fmt.block_size,
@@ -61,6 +67,8 @@ def layout_constants(fmt: RowFormat) -> dict[str, int]:
         "SCALES_AT": fmt.scales_offset // 4,
         "GROUPS_AT": fmt.groups_offset // 4,
         "ROW_WORDS": fmt.row_bytes // 4,
+        "SCALE_TYPE": NUMBERS[fmt.scale_type],
+        "OFFSETS_AT": fmt.offsets_offset // 4 if fmt.offsets else 0,
     }
 
 

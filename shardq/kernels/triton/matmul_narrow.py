@@ -11,6 +11,7 @@ import triton.language as tl
 
 from shardq.kernels.triton.decode import decode_words, scale_pair
 from shardq.kernels.triton.ptx import load_word, pair_of, prefetch, prmt
+from shardq.kernels.triton.scales import E4M3, FLOAT16, offset_in, scale_in
 
 
 @triton.jit
@@ -29,10 +30,15 @@ def _load_codes(start, at, SCALES_AT: tl.constexpr, MASKED: tl.constexpr):
 
 
 @triton.jit
-def _scales(words, block, bases, GROUP_BLOCKS: tl.constexpr, DTYPE: tl.constexpr):
+def _scales(
+    words, block, bases, GROUP_BLOCKS: tl.constexpr, SCALE_TYPE: tl.constexpr, DTYPE: tl.constexpr
+):
+    """`bases` is the group word, or the tensor scale."""
     if GROUP_BLOCKS:
         byte = prmt(words, 0, (block & 3) * 0x1111 + 0x8880)
         return scale_pair(byte, bases, DTYPE)
+    elif SCALE_TYPE:
+        return pair_of(scale_in(words, block, bases, SCALE_TYPE), DTYPE)
     else:
         return pair_of(words.to(tl.float32, bitcast=True), DTYPE)
 
@@ -51,6 +57,8 @@ def narrow_kernel(
     SCALES_AT: tl.constexpr,
     GROUPS_AT: tl.constexpr,
     ROW_WORDS: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    OFFSETS_AT: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -60,7 +68,8 @@ def narrow_kernel(
 ):
     dtype: tl.constexpr = input.dtype.element_ty
     # Columns whose scales share a word.
-    per_word: tl.constexpr = 4 * BLOCK if GROUP_BLOCKS else BLOCK
+    in_bytes: tl.constexpr = GROUP_BLOCKS > 0 or SCALE_TYPE > FLOAT16
+    per_word: tl.constexpr = BLOCK * (4 if in_bytes else 2 if SCALE_TYPE == FLOAT16 else 1)
     stride: tl.constexpr = WARPS * DEPTH
     steps: tl.constexpr = (COLUMNS + stride - 1) // stride
     ragged: tl.constexpr = steps * stride != COLUMNS
@@ -82,7 +91,7 @@ def narrow_kernel(
     step = tl.program_id(0) % steps
     words = _load_codes(start, at + step * (stride // 8), SCALES_AT, ragged)
     scale_words = load_word(start + SCALES_AT + _unit(column, step, stride, per_word, COLUMNS))
-    bases = load_word(start + GROUPS_AT + word * 0) if GROUP_BLOCKS else 0
+    bases = load_word(start + GROUPS_AT + word * 0) if GROUP_BLOCKS > 0 or SCALE_TYPE >= E4M3 else 0
     # Odd lines read a copy. With one address, ptxas would keep the table in uniform registers
     # and move it out before each use.
     mine = table + line % 2 * 8 + word * 0
@@ -133,10 +142,12 @@ def narrow_kernel(
             group = load_word(
                 start + GROUPS_AT + _unit(column, step, stride, GROUP_BLOCKS * BLOCK, COLUMNS)
             )
-        scale = _scales(
-            scale_words, _unit(column, step, stride, BLOCK, COLUMNS), group, GROUP_BLOCKS, dtype
-        )
-        w = decode_words(words, planes, scale, scale, dtype)
+        block = _unit(column, step, stride, BLOCK, COLUMNS)
+        scale = _scales(scale_words, block, group, GROUP_BLOCKS, SCALE_TYPE, dtype)
+        offset = scale
+        if OFFSETS_AT:
+            offset = pair_of(offset_in(load_word(start + OFFSETS_AT + block // 4), block), dtype)
+        w = decode_words(words, planes, (scale, offset), (scale, offset), OFFSETS_AT, dtype)
         # Axes: chunk, octet, warp, row, run, pair of words, word, byte, nibble. A thread holds a
         # run. In this order, each instruction's inputs are in adjacent registers as loaded.
         w = tl.reshape(w, (chunks, octets, WARPS, 8, 4, 2, 2, 4, 2))

@@ -8,7 +8,7 @@ table and the byte selectors are loaded.
 import triton
 import triton.language as tl
 
-from shardq.kernels.triton.decode import decode_words, load_planes, load_scales, scale_pair
+from shardq.kernels.triton.decode import decode_words, load_blocks, load_planes, scale_pair
 from shardq.kernels.triton.ptx import finished, opaque, prmt
 
 
@@ -26,6 +26,8 @@ def wide_kernel(
     SCALES_AT: tl.constexpr,
     GROUPS_AT: tl.constexpr,
     ROW_WORDS: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    OFFSETS_AT: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -91,19 +93,40 @@ def wide_kernel(
                 selectors if spans == 4 else tl.load(table + 16 + step * spans % 4 + span_index)
             )
             scale = scale_pair(prmt(tl.load(start + SCALES_AT + quad), 0, chosen), group, dtype)
-            later = scale
+            own = scale, scale
+            later = own
         else:
             block = (step * DEPTH + span_index * span) // BLOCK
-            scale = load_scales(
-                start, table, block, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
+            own = load_blocks(
+                start,
+                table,
+                block,
+                blocks,
+                GROUP_BLOCKS,
+                SCALES_AT,
+                GROUPS_AT,
+                SCALE_TYPE,
+                OFFSETS_AT,
+                dtype,
             )
-            later = scale
+            later = own
             if BLOCK == 16:
-                later = load_scales(
-                    start, table, block + 1, blocks, GROUP_BLOCKS, SCALES_AT, GROUPS_AT, dtype
+                later = load_blocks(
+                    start,
+                    table,
+                    block + 1,
+                    blocks,
+                    GROUP_BLOCKS,
+                    SCALES_AT,
+                    GROUPS_AT,
+                    SCALE_TYPE,
+                    OFFSETS_AT,
+                    dtype,
                 )
 
-        w = tl.permute(decode_words(words, planes, scale, later, dtype), (1, 0, 2, 3, 4, 5))
+        w = tl.permute(
+            decode_words(words, planes, own, later, OFFSETS_AT, dtype), (1, 0, 2, 3, 4, 5)
+        )
         # Put ADJACENT weights of a word side by side, as the instruction in use wants them.
         # Two gives column order; for four, the input is shuffled to match.
         w = tl.reshape(w, (TILE_ROWS, DEPTH // 32, 4, 8 // ADJACENT, ADJACENT))

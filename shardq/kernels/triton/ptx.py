@@ -157,3 +157,26 @@ def multiply_pairs(left, right, DTYPE: tl.constexpr):
             True,
             1,
         )
+
+
+@triton.jit
+def subtract_pairs(left, right, DTYPE: tl.constexpr):
+    """Subtract the halves of two words as DTYPE."""
+    if _PLAIN:
+        low = _from_half(left, DTYPE) - _from_half(right, DTYPE)
+        high = _from_half(left >> 16, DTYPE) - _from_half(right >> 16, DTYPE)
+        return _to_half(low, DTYPE) | _to_half(high, DTYPE) << 16
+    elif tl.float16 == DTYPE:
+        return tl.inline_asm_elementwise(
+            "sub.rn.f16x2 $0, $1, $2;", "=r,r,r", [left, right], tl.int32, True, 1
+        )
+    else:
+        # Nor has it a subtraction, so multiply by -1.0 and add.
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 $0, $2, m, $1;}",
+            "=r,r,r",
+            [left, right],
+            tl.int32,
+            True,
+            1,
+        )

@@ -178,6 +178,7 @@ def kernels_for(
     # Slots are the blocks of a row, plus an empty one if that completes a run of codes.
     slots = max(fmt.blocks, ceil_div(fmt.columns, RUN) * RUN // fmt.block_size)
     shared = {**layout_constants(fmt), "SLOTS": slots}
+    del shared["SCALE_TYPE"], shared["OFFSETS_AT"]  # NF4 has neither.
     codes = {
         "TILE": max(1, _WEIGHTS // fmt.block_size),
         "LARGEST": tables.largest_scale(dtype, fmt.double_quant),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from shardq.kernels.triton.decode import decode_words, load_planes, load_scales
+from shardq.kernels.triton.decode import decode_words, load_blocks, load_planes
 from shardq.kernels.triton.grouped.slots import source_of, tile_of
 from shardq.kernels.triton.ptx import finished, opaque
 
@@ -51,11 +51,26 @@ def _decode(
     at = tl.max_contiguous(tl.multiple_of(at, (1, 1, 4)), (1, 1, 4))
     words = tl.load(start + at, at < LAYOUT[3], 0) if LAYOUT[0] % WIDTH else tl.load(start + at)
     block = (first_column + spans * span) // block_size
-    scale = load_scales(start, table, block, blocks, LAYOUT[2], LAYOUT[3], LAYOUT[4], DTYPE)
-    later = scale
+    own = load_blocks(
+        start, table, block, blocks, LAYOUT[2], LAYOUT[3], LAYOUT[4], LAYOUT[6], LAYOUT[7], DTYPE
+    )
+    later = own
     if block_size == 16:
-        later = load_scales(start, table, block + 1, blocks, LAYOUT[2], LAYOUT[3], LAYOUT[4], DTYPE)
-    weights = tl.permute(decode_words(words, planes, scale, later, DTYPE), (1, 0, 2, 3, 4, 5))
+        later = load_blocks(
+            start,
+            table,
+            block + 1,
+            blocks,
+            LAYOUT[2],
+            LAYOUT[3],
+            LAYOUT[4],
+            LAYOUT[6],
+            LAYOUT[7],
+            DTYPE,
+        )
+    weights = tl.permute(
+        decode_words(words, planes, own, later, LAYOUT[7], DTYPE), (1, 0, 2, 3, 4, 5)
+    )
     # Axes: row, run, word, byte, nibble. Byte n of a run's words makes its columns 8n to 8n + 7.
     weights = tl.reshape(weights, (row.shape[1], WIDTH // 32, 4, 4, 2))
     return tl.reshape(tl.permute(weights, (0, 1, 3, 2, 4)), (row.shape[1], WIDTH))
