@@ -203,7 +203,7 @@ def _wait_for(folder: Path) -> str:
 class Shardq(Loop):
     """The README's snippet. With more `ranks` than one, as the first of a simulated world."""
 
-    def __init__(self, folder: Path, ranks: int = 1) -> None:
+    def __init__(self, folder: Path, ranks: int = 1, table: str = "nf4") -> None:
         import shardq
         from benchmarks import models
 
@@ -212,7 +212,9 @@ class Shardq(Loop):
         elif "RANK" in os.environ:
             torch.distributed.init_process_group()
         lora = models.lora_config()
-        model = shardq.from_pretrained(_wait_for(folder), peft_config=lora, replicate_adapter=True)
+        model = shardq.from_pretrained(
+            _wait_for(folder), peft_config=lora, replicate_adapter=True, table=table
+        )
         if ranks > 1:
             models.keep_gradients_local(model)
         super().__init__(model)

@@ -3,6 +3,7 @@
     python -m benchmarks.step                              # Llama-3-8B: 16 GB of temporary disk
     python -m benchmarks.step --shape gpt-oss qwen3.5      # families in benchmarks/models.py
     python -m benchmarks.step --sharded llama-4-layers     # also FSDP2 on two ranks of one card
+    python -m benchmarks.step --table int4 nvfp4 --rivals  # the servers' tables beside NF4
     python -m benchmarks.step --longest                    # the longest sample that trains in 24 GB
     python -m benchmarks.step --shape tiny --rivals        # a smoke test, on any device
 
@@ -24,6 +25,7 @@ import torch
 from benchmarks.contenders import Load
 from benchmarks.report import Report, default_device, parser, ratio
 from benchmarks.workers import Ranks, Worker
+from shardq.format import SERVED
 
 LOADS = {
     "4096 recomputed": Load(1, 4096, "recompute"),
@@ -114,6 +116,8 @@ def _setups(shape: str, folder: Path, args: Any) -> dict[str, tuple[Worker, dict
         if own := {n: load for n, load in plain.items() if load.activations in modes}:
             setups[name] = Worker(f"benchmarks.contenders:{maker}", folder, *arguments), own
     setups["shardq"] = Worker("benchmarks.contenders:Shardq", folder), loads
+    for table in args.table:
+        setups[f"shardq, {table}"] = Worker("benchmarks.contenders:Shardq", folder, 1, table), loads
     if args.ranks > 1 and shape.startswith("llama"):
         whole = {name: load for name, load in plain.items() if not load.padded}
         worker = Worker("benchmarks.contenders:Shardq", folder, args.ranks)
@@ -147,6 +151,7 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
             )
             setups[shape, library] = setup
     unsloth: dict[Any, float] = {}  # Its fastest set-up for each shape and load.
+    nf4: dict[Any, float] = {}
     for (shape, library), (worker, loads) in setups.items():
         for name, load in loads.items():
             with report.attempt(f"{shape}, {library}: {name}"):
@@ -157,6 +162,10 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
                 if library.startswith("unsloth"):
                     unsloth[key] = min(unsloth.get(key, facts["ms"]), facts["ms"])
                 facts["speed / Unsloth"] = ratio(unsloth.get(key), facts["ms"])
+                if library == "shardq":
+                    nf4[shape, name] = facts["ms"]
+                if library.removeprefix("shardq, ") in args.table:
+                    facts["time / NF4"] = ratio(facts["ms"], nf4.get((shape, name)))
                 report.add("Steps", {"shape": shape, "library": library, "load": name, **facts})
                 if library.startswith("shardq") and name in args.profile:
                     kernels = worker.ask("profile", load).answer(args.timeout)
@@ -184,6 +193,7 @@ def arguments() -> Any:
     cli.add_argument("--shape", nargs="+", default=["llama-3-8b"], help="in benchmarks/models.py")
     cli.add_argument("--ranks", type=int, default=8, help="of a simulated world, for Llama")
     cli.add_argument("--sharded", metavar="SHAPE", help="a shape to run on two NCCL ranks too")
+    cli.add_argument("--table", nargs="+", choices=SERVED, default=(), help="to time beside NF4")
     cli.add_argument("--loads", nargs="+", choices=LOADS)
     cli.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS)[:3])
     cli.add_argument("--steps", type=int, default=5, help="timed steps")
