@@ -24,7 +24,8 @@ def share_(weights: Mapping[str, Tensor], collective: bool = False) -> None:
         shard = local_part(weight)
         held = shard.numel() > 0 and not shard.is_meta
         if held and isinstance(shard, NF4Tensor) and shard.row_format.has_tensor_scale:
-            siblings[tuple(name.split(".")[:-2])].append(shard)
+            # PEFT puts a layer one level down.
+            siblings[tuple(name.replace(".base_layer.", ".").split(".")[:-2])].append(shard)
     largest = {
         parent: max(float(reference.largest_factor(w.packed, w.row_format)) for w in shards)
         for parent, shards in siblings.items()
