@@ -49,6 +49,7 @@ def main() -> None:
     cli.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     cli.add_argument("--tables", nargs="*", default=["nf4", "int4"])
     cli.add_argument("--formats", nargs="*", default=FORMATS)
+    cli.add_argument("--targets", nargs="*", help="the layers to adapt; by default all")
     cli.add_argument("--lr", type=float, default=5e-4)
     for name, count in {"steps": 32, "length": 256, "held-out": 8}.items():
         cli.add_argument(f"--{name}", type=int, default=count)
@@ -58,7 +59,7 @@ def main() -> None:
     tokenizer, parts = AutoTokenizer.from_pretrained(args.model), texts.reference()
     samples = texts.windows(tokenizer, parts["training"], args.steps, args.length)
     held_out = texts.windows(tokenizer, parts["held out"], args.held_out, args.length)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules=args.targets or "all-linear")
 
     for table in args.tables:
         base = shardq.from_pretrained(args.model, dtype=torch.float32, table=table)

@@ -6,6 +6,7 @@ import unicodedata
 
 import pytest
 import torch
+import transformers
 from peft import IA3Config, get_peft_model
 from tokenizers import (
     Tokenizer,
@@ -210,6 +211,14 @@ def test_llama_cpp_finds_the_same_tokens(split, llama, tmp_path):
     if split in ("tekken", "gpt-4o"):  # llama.cpp's own patterns for these cut at combining marks.
         text = "".join(sign for sign in text if unicodedata.category(sign)[0] != "M")
     assert_same_tokens(tokenizer, tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("GPT2", "gpt-2"), ("Qwen2", "qwen2"), ("Qwen3_5", "qwen35")]
+)
+def test_the_splits_of_transformers_own_tokenizers_are_known(kind, name):
+    backend = getattr(transformers, f"{kind}Tokenizer")().backend_tokenizer
+    assert vocabulary._split_name(backend, False) == name
 
 
 @llama_cpp.needed

@@ -38,6 +38,15 @@ def test_weights_without_an_adapter_keep_their_bytes(tmp_path):
     assert len(after["model.embed_tokens.weight"]) == 110
 
 
+def test_a_packed_head_that_is_untied_starts_from_the_original(saved, tmp_path, device):
+    lora = tiny.lora(target_modules=["lm_head"])
+    model = shardq.from_pretrained(saved("qwen2"), peft_config=lora, quantize_embeddings=True)
+    shardq.export(tiny.perturb_(model), tmp_path / "adapter")
+    shardq.export(model, tmp_path / "merged", "merged-original")
+    expected = PeftModel.from_pretrained(stock(saved("qwen2"), device), tmp_path / "adapter")
+    tiny.assert_same_logits(stock(tmp_path / "merged", device), expected, device)
+
+
 def test_the_original_must_be_what_was_trained_on(tmp_path):
     folder, out = tiny.save(tmp_path / "base"), tmp_path / "out"
     with pytest.raises(ValueError, match="has no adapter"):

@@ -113,7 +113,7 @@ def copy_tokenizer(base: Any, writer: Writer) -> None:
     If there are none there or in the export's folder, the base's are copied.
     """
     folder = folder_of(base) if isinstance(base, PreTrainedModel) else None
-    if folder is None or not Path(folder, TOKENIZER_CONFIG).is_file():
+    if folder is None or not has_tokenizer(folder):
         return
     source, staging = Path(folder), writer.staging
     if not (staging / TOKENIZER_CONFIG).is_file():
@@ -129,14 +129,21 @@ def copy_tokenizer(base: Any, writer: Writer) -> None:
             _copy(source, trial, _TOKENIZER_FILES)
             _amend_tokenizer(trial, staging, _meaning(trial, config), wanted)
             is_same = _meaning(trial, config) == wanted
-        except (ValueError, ImportError, AttributeError):  # It needs a repository's own code.
+        except (ValueError, ImportError, AttributeError):  # Not one of the tokenizers library.
             return
         if is_same:
             _copy(trial, staging, _TOKENIZER_FILES)
 
 
-def read_tokenizer(folder: str | Path, config: Any, **options: Any) -> Any:
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, **options)
+def has_tokenizer(folder: str | Path) -> bool:
+    """The hub's cache may hold only some of a tokenizer's files."""
+    has_words = any(Path(folder, name).is_file() for name in _VOCABULARY)
+    return has_words and Path(folder, TOKENIZER_CONFIG).is_file()
+
+
+def read_tokenizer(folder: str | Path, config: Any) -> Any:
+    options = {"mistral_format": False, "trust_remote_code": False}
+    return AutoTokenizer.from_pretrained(folder, config=config, **options)
 
 
 def _meaning(folder: Path, config: Any) -> dict[str, Any]:

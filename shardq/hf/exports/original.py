@@ -14,7 +14,6 @@ from shardq.hf.formats import files
 from shardq.hf.load import hub
 from shardq.hf.load.as_stored import source_format
 from shardq.hf.load.catalog import Catalog
-from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
 
 # Marks a model whose embeddings or head came from an adapter's files, and so must go back there.
@@ -22,7 +21,9 @@ OWN_ENDS = "_shardq_own_ends"
 
 # These starts of LoRA move a part of each weight into the adapter.
 _MOVING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Enough to tell another model's weight from one that was only rounded.
 _COMPARED_ROWS, _LEAST_COSINE = 64, 0.5
+_ADVICE = "Use format='merged', which needs only the model in memory."
 
 
 def origin(base: Any) -> str:
@@ -47,20 +48,23 @@ class Original:
     """Called with a packed weight and its key, it gives the stored one, on the host."""
 
     def __init__(self, base: Any, format: str) -> None:
-        self._advice = "Use format='merged', which needs only the model in memory."
         _check_base_is_unchanged(base, format)
         if (folder := folder_of(base)) is None:
             raise FileNotFoundError(
                 f"format={format!r} reads the original weights, but the model's files are not at "
-                f"{origin(base)!r}. {self._advice}"
+                f"{origin(base)!r}. {_ADVICE}"
             )
         self._folder = folder
         self._entries = Catalog(folder, tree.blank_copy(base), source_format(folder)).entries
         ends = tree.end_names(base) if OWN_ENDS in vars(base) else ()
         self._not_stored = {f"{name}.weight" for name in ends}
-        for key, tensor in tree.base_state(base).items():
-            if isinstance(shards.local(tensor), NF4Tensor) and key not in self._entries:
-                self._not_stored.add(key)  # A new head, or a tied one.
+        state = tree.base_state(base)
+        stored = {id(tensor): key for key, tensor in state.items() if key in self._entries}
+        for key in state.keys() - self._entries.keys():
+            if id(state[key]) in stored:  # A tied head.
+                self._entries[key] = self._entries[stored[id(state[key])]]
+            else:  # A new one.
+                self._not_stored.add(key)
 
     def __call__(self, key: str, packed: NF4Tensor) -> Tensor:
         if key in self._not_stored:
@@ -71,7 +75,7 @@ class Original:
         if stored.shape[1:] != packed.shape[1:] or _differ(stored[sample], packed[sample]):
             raise ValueError(
                 f"{key} in {self._folder} is not the weight that the model was quantized from. "
-                f"The files or the model have changed since it was loaded. {self._advice}"
+                f"The files or the model have changed since it was loaded. {_ADVICE}"
             )
         if len(packed) > rows:  # The embeddings of new tokens.
             return torch.cat([stored, packed[rows:].dequantize().cpu()])

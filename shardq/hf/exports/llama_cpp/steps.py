@@ -144,7 +144,7 @@ class GgufExport:
 
     def _tokenizer(self, staging: Path) -> Any:
         for folder in filter(None, (staging, folder_of(self._base))):
-            if Path(folder, base_files.TOKENIZER_CONFIG).is_file():
+            if base_files.has_tokenizer(folder):
                 return base_files.read_tokenizer(folder, self._base.config)
         raise FileNotFoundError(
             "A GGUF file carries the tokenizer, and the base's files on this disk have none. "
