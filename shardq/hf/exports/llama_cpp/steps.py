@@ -143,7 +143,7 @@ class GgufExport:
             warnings.warn(note, stacklevel=3)
 
     def _tokenizer(self, staging: Path) -> Any:
-        for folder in filter(None, (staging, folder_of(self._base))):
+        for folder in filter(None, (str(staging), folder_of(self._base))):
             if base_files.has_tokenizer(folder):
                 return base_files.read_tokenizer(folder, self._base.config)
         raise FileNotFoundError(
