@@ -142,3 +142,29 @@ def test_refusals(saved, tmp_path):
         shardq.export(shardq.from_pretrained(saved("gpt2"), table="int4"), tmp_path, FORMAT)
     with pytest.raises(ValueError, match="needs calibration"):
         shardq.export(trained(saved(), "int4"), tmp_path, f"merged-{FORMAT}")
+
+
+def test_a_base_with_zero_points_is_quantized_again(tmp_path):
+    folder, _ = published.FOUR_BITS["awq"](tmp_path / "base")
+    model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=tiny.lora()))
+    with pytest.raises(ValueError, match=f"offsets. Use format='merged-{FORMAT}'"):
+        shardq.export(model, tmp_path / "out", FORMAT)
+    shardq.export(model, tmp_path / "dense", "merged")
+    shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
+    errors = [
+        calibrated.logit_error(each.float(), tmp_path / "dense", model.device)
+        for each in (shardq.from_pretrained(tmp_path / "out"), shardq.from_pretrained(folder))
+    ]
+    assert errors[0] < errors[1] / 4
+
+
+@pytest.mark.filterwarnings("ignore:.*NVFP4")
+@pytest.mark.parametrize("name", ["gptq", "modelopt"])
+def test_other_published_formats_keep_their_values(name, tmp_path):
+    model = shardq.from_pretrained(published.FOUR_BITS[name](tmp_path / "base")[0])
+    shardq.export(model, tmp_path / "out", FORMAT)
+    again = shardq.from_pretrained(tmp_path / "out")
+    assert tiny.packed_names(again) == tiny.packed_names(model)
+    for key in tiny.packed_names(model):
+        pair = (m.get_parameter(key).dequantize(torch.float32) for m in (again, model))
+        torch.testing.assert_close(*pair, rtol=1e-6 * (name == "modelopt"), atol=0)
