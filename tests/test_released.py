@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from shardq import from_pretrained, load_checkpoint
 from shardq.finetune import main
+from shardq.finetune.settings.options import parse
 from tests.finetune.tiny import losses, metrics
 
 NAMES = {
@@ -64,6 +65,11 @@ SUBCOMMANDS = {
     "chat": _BASE_FLAGS + "prompt system max-new-tokens temperature seed",
     "eval": _BASE_FLAGS + _DATA_FLAGS + "dpo-beta micro-batch-size",
 }
+CHOICES = {
+    "table": "nf4 int4 iq4_nl mxfp4 nvfp4",
+    "export": "adapter merged bitsandbytes merged-bitsandbytes merged-original gguf merged-gguf "
+    "compressed-tensors merged-compressed-tensors",
+}
 FIXTURES = Path(__file__).parent / "fixtures"
 # Each stored run, with its own flags. The later ones take what they lack from the first.
 RUNS = {
@@ -104,6 +110,12 @@ def test_flags(capsys, subcommand):
     words = capsys.readouterr().out.replace(",", " ").split()
     flags = SUBCOMMANDS.get(subcommand, FLAGS).split()
     assert [flag for flag in flags if f"--{flag}" not in words] == []
+
+
+@pytest.mark.parametrize("flag", CHOICES)
+def test_choices(flag):
+    for choice in CHOICES[flag].split():
+        assert choice in getattr(parse([f"--{flag}", choice]), flag)
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -178,6 +178,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
             if former:
                 say("note", _CORRECTED)
         outputs = Outputs(folder, options, model.module, tokenizer, generation, made, data.train)
+        outputs.check_exports()
         outputs.write_config()
         with (
             stopping.deferred(parent) as stepper.poll,

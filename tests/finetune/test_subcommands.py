@@ -67,6 +67,24 @@ def test_eval_gives_the_runs_last_loss_and_its_first(run, shardq):
     assert losses(shardq("eval", run))["loss"] == logged(run)
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--dora --cpu-offload",
+        pytest.param("--train-modules embed_tokens norm", marks=pytest.mark.slow),
+        pytest.param("--quantize-embeddings --add-tokens Ahoy", marks=pytest.mark.slow),
+        pytest.param("--table int4 --calibrate 4 --model EXPERTS", marks=pytest.mark.slow),
+    ],
+)
+def test_eval_turns_off_all_that_was_trained(flags, shardq, tmp_path, more):
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    experts = tiny.make_model(tmp_path / "experts", "qwen3_moe", **sizes)
+    words = more.replace("EXPERTS", str(experts)).split()
+    shardq(*flags, *words, "--steps", "2", "--out", tmp_path / "run")
+    output = shardq("eval", tmp_path / "run", *{"--cpu-offload"} & set(words))
+    assert losses(output)["loss"] == logged(tmp_path / "run")
+
+
 def test_eval_counts_every_sample_of_each_file(run, shardq, tmp_path):
     texts = {"a.txt": ["Reef the sail now.", "Coil the rope."], "b.txt": ["The tide turns."]}
     for name, lines in texts.items():
@@ -99,6 +117,30 @@ def test_export_writes_what_the_run_would_have(run, shardq, tmp_path, format):
     assert_same_weights(tmp_path, run / format)
     for name in ("generation_config.json", "tokenizer.json", "chat_template.jinja"):
         assert (tmp_path / name).read_bytes() == (run / format / name).read_bytes()
+
+
+def test_formats_for_servers_are_alike_from_the_run_and_after_it(flags, shardq, tmp_path):
+    pytest.importorskip("gguf")
+    formats = "gguf merged-gguf compressed-tensors merged-compressed-tensors merged-original"
+    run, short = tmp_path / "run", [*flags, "--steps", "2", "--out", tmp_path / "run"]
+    assert "--export gguf: " in shardq(*short, "--export", "gguf", status=1)
+    assert not metrics(run)
+    shardq(*short, "--table", "int4", "--calibrate", "4", "--export", *formats.split())
+    for format in formats.split():
+        shardq("export", run, "--format", format, "--out", tmp_path / format)
+        files = [*(run / format).glob("*.gguf"), *(run / format).glob("*.safetensors")]
+        assert files
+        for file in files:
+            assert file.read_bytes() == (tmp_path / format / file.name).read_bytes(), file
+
+
+def test_a_folder_named_like_a_new_format_is_left_to_the_user(flags, shardq, tmp_path):
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf/model.gguf").write_text("mine")
+    short = [*flags, "--steps", "1", "--table", "int4", "--out", tmp_path, "--resume"]
+    shardq(*short)
+    assert "gguf is not this run's" in shardq(*short, "--export", "gguf", status=1)
+    assert (tmp_path / "gguf/model.gguf").read_text() == "mine"
 
 
 def test_export_replaces_only_its_own(run, shardq, llama, tmp_path):

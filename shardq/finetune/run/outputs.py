@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.repeat import REPEAT, config_text, file_text
 from shardq.finetune.setup import calibration
 from shardq.hf import export
+from shardq.hf.exports import api
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class Outputs:
     generation: Any  # The settings under which the tuned model stops.
     base: BaseRecord
     train: Sequences  # A merged export in 4 bits is calibrated on some of these.
+
+    def check_exports(self) -> None:
+        """Refuse now what could not be written after the last step."""
+        with _world.together(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The export itself will warn.
+            for kind in self.options.export:
+                try:
+                    _check_export(self.module, self.folder.path / kind, kind)
+                except ValueError as error:
+                    raise ValueError(f"--export {kind}: {error}") from error
 
     def write_config(self) -> None:
         with self.folder.writing():
@@ -89,6 +101,13 @@ class Outputs:
             "Held-out loss": f"{losses[step]:.4f}" if step in losses else None,
         }
         return card.write(self.options, facts, config_text(self.options, to_publish=True), earlier)
+
+
+def _check_export(module: Any, path: Path, format: str) -> None:
+    batches: Any = [] if format in CALIBRATED else None
+    api._check_arguments(format, batches)
+    api._check(module, path, format)
+    api._steps(module, format, batches, None, sharded=False)  # No step is drawn.
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
