@@ -56,6 +56,19 @@ def states(model: nn.Module, windows: torch.Tensor) -> list[torch.Tensor]:
     return [model.base_model(ids[None, :-1], use_cache=False)[0][0] for ids in windows]
 
 
+def compared(
+    model: nn.Module, windows: torch.Tensor, exact: list[torch.Tensor]
+) -> tuple[list[float], list[float]]:
+    """For each window, the KL divergence and the rise in loss, from the dense model's `states`."""
+    head, divergences, rises = model.get_output_embeddings(), [], []
+    for ids, ours, theirs in zip(windows, states(model, windows), exact, strict=True):
+        ours, theirs = head(ours).log_softmax(-1), head(theirs).log_softmax(-1)
+        kl = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+        divergences.append(float(kl))
+        rises.append(float(nn.functional.nll_loss(ours - theirs, ids[1:])))
+    return divergences, rises
+
+
 @torch.no_grad()
 def measure(
     report: Report,
@@ -68,7 +81,7 @@ def measure(
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
     dense = {key: model.get_parameter(key).clone() for _, _, key in targets(model)}
     energy = sum(float(weight.square().sum()) for weight in dense.values())
-    head, held_out = model.get_output_embeddings(), {k: v.to(device) for k, v in held_out.items()}
+    held_out = {k: v.to(device) for k, v in held_out.items()}
     exact = {kind: states(model, windows) for kind, windows in held_out.items()}
     baseline: dict[str, float] = {}
     for variant in dict.fromkeys([BASELINE, *variants]):
@@ -79,12 +92,7 @@ def measure(
         del weights
         row = {"weights": variant, "weight error": math.sqrt(error / energy)}
         for kind, windows in held_out.items():
-            divergences, rises = [], []
-            for ids, ours, theirs in zip(windows, states(model, windows), exact[kind], strict=True):
-                ours, theirs = head(ours).log_softmax(-1), head(theirs).log_softmax(-1)
-                kl = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-                divergences.append(float(kl))
-                rises.append(float(nn.functional.nll_loss(ours - theirs, ids[1:])))
+            divergences, rises = compared(model, windows, exact[kind])
             kl = statistics.mean(divergences)
             row |= {
                 f"{kind}: KL": kl,
