@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 
 from shardq import from_pretrained, load_checkpoint
 from shardq.finetune import main
-from tests.finetune.tiny import metrics
+from shardq.finetune.settings.options import parse
+from tests.finetune.tiny import losses, metrics
 
 NAMES = {
     "shardq": "NF4Tensor linear_nf4 to_nf4 quantize_ load_checkpoint save_checkpoint NF4Config "
@@ -28,12 +29,12 @@ NAMES = {
 }
 # Those before the star keep their positions too.
 ARGUMENTS = {
-    "to_nf4": "tensor block_size scaler_block_size * double_quant search",
+    "to_nf4": "tensor block_size scaler_block_size * double_quant search table",
     "linear_nf4": "input weight bias *",
     "quantize_": "model * filter_fn calibration quantize_embeddings experts_along_inputs",
     "save_checkpoint": "path model optimizer extra * include_frozen",
     "load_checkpoint": "path model optimizer *",
-    "NF4Config": "block_size scaler_block_size * double_quant search skip_modules",
+    "NF4Config": "block_size scaler_block_size * double_quant search skip_modules table",
     "export": "model path format * calibration add_files",
     "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
     "fsdp_options attn_implementation replicate_adapter revision token cache_dir subfolder "
@@ -55,14 +56,28 @@ FLAGS = (
     "no-compile compute columns config calibrate quantize-embeddings hang-timeout optimizer "
     "dpo-beta adapter expert-rank lora-dropout dora rslora add-tokens train-modules "
     "expert-parallel sample-prompts prompts wandb "
-    "data-weights txt disliked early-stopping schedule"
+    "data-weights txt disliked early-stopping schedule table"
 )
+_BASE_FLAGS = "model table quantize-embeddings dtype uncalibrated cpu-offload expert-parallel "
+_DATA_FLAGS = "data columns txt disliked seq-len cache-dir "
+SUBCOMMANDS = {
+    "export": _BASE_FLAGS + _DATA_FLAGS + "format out",
+    "chat": _BASE_FLAGS + "prompt system max-new-tokens temperature seed",
+    "eval": _BASE_FLAGS + _DATA_FLAGS + "dpo-beta micro-batch-size",
+}
+CHOICES = {
+    "table": "nf4 int4 iq4_nl mxfp4 nvfp4",
+    "export": "adapter merged bitsandbytes merged-bitsandbytes merged-original gguf merged-gguf "
+    "compressed-tensors merged-compressed-tensors",
+}
 FIXTURES = Path(__file__).parent / "fixtures"
 # Each stored run, with its own flags. The later ones take what they lack from the first.
 RUNS = {
     "run-v1": "",
     "run-v1-gpt-oss": "",  # Its experts have blocks along their outputs, and no adapter.
     "run-v2": "--calibrate 16 --optimizer adamw-8bit --lora-targets q_proj down_proj",
+    "run-v3": "--calibrate 16 --lora-targets q_proj --eval-every 2 --schedule linear",
+    "run-v4": "--calibrate 16 --lora-targets q_proj --eval-every 2 --table int4",
 }
 
 
@@ -88,11 +103,19 @@ def test_operators(name):
     assert all(argument.has_default_value() for argument in schema.arguments[len(names) :])
 
 
-def test_flags(capsys):
+@pytest.mark.parametrize("subcommand", ["", *SUBCOMMANDS])
+def test_flags(capsys, subcommand):
     with pytest.raises(SystemExit, match="0"):
-        main(["--help"])
+        main([*subcommand.split(), "--help"])
     words = capsys.readouterr().out.replace(",", " ").split()
-    assert [flag for flag in FLAGS.split() if f"--{flag}" not in words] == []
+    flags = SUBCOMMANDS.get(subcommand, FLAGS).split()
+    assert [flag for flag in flags if f"--{flag}" not in words] == []
+
+
+@pytest.mark.parametrize("flag", CHOICES)
+def test_choices(flag):
+    for choice in CHOICES[flag].split():
+        assert choice in getattr(parse([f"--{flag}", choice]), flag)
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -108,6 +131,26 @@ def test_a_stored_run_resumes_as_if_never_stopped(tmp_path, monkeypatch, capsys,
     assert main(flags.split()) == 0
     assert "resumed   after step 3" in capsys.readouterr().out
     assert_as_logged()
+    table = "int4" if run == "run-v4" else "nf4"
+    assert json.loads(Path("run/run.json").read_text())["settings"]["table"] == table
+    assert_evaluates_to("run", metrics("run", "eval_loss")[6], capsys)
+
+
+def assert_evaluates_to(adapter, loss, capsys):
+    assert main(["eval", adapter, "--cache-dir", "cache"]) == 0
+    assert losses(capsys.readouterr().out)["loss"][0] == pytest.approx(loss, abs=6e-5)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_adapter_finds_its_calibrated_base(tmp_path, monkeypatch, capsys, version):
+    """In version 3 only the run has a record, and from version 4 on the adapter too."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / f"run-v{version}", tmp_path / "stored"))
+    shutil.copytree(FIXTURES / "run-v1/model", "model")
+    shutil.copy(FIXTURES / "run-v1/data.jsonl", ".")
+    config = Path("run/repeat.yaml")
+    config.write_text(config.read_text().replace(f"/tmp/stored{version}", str(Path.cwd())))
+    best = json.loads(Path("run/run.json").read_text())["best"]
+    assert_evaluates_to("run", best["eval_loss"], capsys)
 
 
 def assert_as_logged():
