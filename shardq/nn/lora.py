@@ -2,8 +2,8 @@
 
 [Note: merged adapters] A product needs its weight decoded anyway, so the decoding kernel adds
 `scale * up @ down` to it. The adapter then costs forward nothing, and backward only the thin
-products for its own gradients. The sum is rounded to 16 bits with a fixed dither, so an update far
-below a weight's last bit still counts in full on average. In INT8 the rounding would swamp the
+products for its own gradients. An update near or below a weight's last bit is rounded with a fixed
+dither, so that it still counts in full on average. In INT8 the rounding would swamp the
 adapter, so there its term is added as the product is stored. With dropout it has an input of its
 own, and the frozen product accumulates onto its term.
 

@@ -65,7 +65,7 @@ CONFIGS = {
     "qwen3_5_moe_text": {**_DELTA, **_SHARED, **_PARTIAL},
     "gemma": {},
     "gemma2": {**BY_TYPE, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
-    "gemma2 sdpa": {**BY_TYPE, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma2 default": {**BY_TYPE, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": BY_TYPE,
     "phi3": {**WINDOW, **_rope(partial_rotary_factor=0.75)},
     "glm4_moe": {**_GROUPS, "use_qk_norm": True},

@@ -73,7 +73,9 @@ def test_loss_and_gradients_are_the_stock_ones(device, tokens, name):
     ours, stock = family_pair(device, name)
     assert optimized_parts(ours).fast_path == f"all {ours.config.num_hidden_layers} blocks"
     real = {"whole": 24, "right": 21, "left": 22, "left scored": 24}
-    if name == "gemma2":  # Eager attention makes something else of the padding.
+    if (
+        stock.config._attn_implementation == "eager" and name != "gpt_oss"
+    ):  # It spreads over padding.
         del real["left scored"]
     for kind, count in real.items():
         tokens.clear()
@@ -103,7 +105,7 @@ def choose_all_experts(router):
     """Rounding tips a near tie either way, which would hide any other error."""
     if hasattr(router, "per_expert_scale"):
         router.config.top_k_experts = len(router.per_expert_scale)
-    elif "top_k" in vars(router):
+    elif {"top_k", "num_experts"} <= vars(router).keys():
         router.top_k = router.num_experts
         vars(router).update(
             {"topk_group": router.num_group} if hasattr(router, "num_group") else {}
@@ -117,11 +119,14 @@ def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, name, dtype)
     for module in (*ours.modules(), *stock.modules()):
         choose_all_experts(module)
     exact = stock_twin(copy.deepcopy(stock).float())
+    # These tiny models amplify rounding by a factor that varies severalfold from batch to batch.
     errors = torch.zeros(2)
-    for kind in ("whole", "right", "left"):
-        grads = [run(model, batch(device, kind))[1] for model in (ours, stock, exact)]
-        errors += torch.tensor([relative_error(own, grads[2]) for own in grads[:2]])
-    assert errors[0] < 1.3 * errors[1]
+    for shift, kind in enumerate(("whole", "right", "left") * 4):
+        inputs = batch(device, kind)
+        inputs["input_ids"] = inputs["input_ids"] + 6 * shift
+        grads = [run(model, inputs)[1] for model in (ours, stock, exact)]
+        errors += torch.tensor([relative_error(own, grads[2]) for own in grads[:2]]).log() / 12
+    assert (errors[0] - errors[1]).exp() < 1.3
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -249,7 +254,7 @@ def test_models_that_share_a_config_are_left_alone(device, name):
     assert ours.get_base_model().model.layers[0].self_attn.config is ours.config
 
 
-@pytest.mark.parametrize("size", [1e-6, 5e-6, 2e-5, 1e-4])
+@pytest.mark.parametrize("size", [1e-6, 5e-6, 2e-5, 1e-4, 1e-3, 1e-2])
 def test_a_small_adapter_is_not_rounded_away(device, size):
     weight = shardq.to_nf4((0.1 * torch.randn(1536, 1536, device=device)).bfloat16())
     down = torch.empty(16, 1536, device=device).uniform_(-(1536**-0.5), 1536**-0.5)

@@ -52,8 +52,6 @@ def dithered(values: Tensor, dtype: torch.dtype) -> Tensor:
 
     The threshold follows from an element's place, so every pass gets the same result.
     """
-    if dtype not in DROPPED_BITS:
-        return values.to(dtype)
     row, column = (torch.arange(n, dtype=torch.int32, device=values.device) for n in values.shape)
     by_row, by_span, by_column = DITHER_STEPS
     dither = (row[:, None] * by_row + column // 8 * by_span) ^ (column % 8 * by_column)
@@ -71,13 +69,16 @@ def decode_merged(
     out: Tensor,
 ) -> None:
     """Write `weight + scale * up @ down` to `out`. A zero update leaves the decoded weight."""
-    weight = ops.dequantize(packed, fmt, out.dtype)
-    if down is not None and up is not None:
-        wide = torch.promote_types(out.dtype, torch.float32)
-        weight = dithered(
-            weight.to(wide).addmm_(up.to(wide), down.to(wide), alpha=scale), out.dtype
-        )
-    out.copy_(weight)
+    if down is None or up is None:
+        out.copy_(ops.dequantize(packed, fmt, out.dtype))
+        return
+    weight, update = ops.dequantize(packed, fmt, torch.float32), up.float() @ down.float() * scale
+    out.copy_(weight + update)
+    if (
+        out.dtype in DROPPED_BITS
+    ):  # An update of more than a few last bits is safe without a dither.
+        is_small = update.abs() <= weight.abs() * 2.0 ** (DROPPED_BITS[out.dtype] - 22)
+        out.copy_(dithered(update.add_(weight.to(out.dtype)), out.dtype).where(is_small, out))
 
 
 @functools.cache

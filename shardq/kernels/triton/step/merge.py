@@ -98,9 +98,10 @@ def merge_kernel(
         update = _update(
             down, up, first_row, first_column, ROWS, columns, RANK, HEIGHT, WIDTH, dtype
         )
-        scale = scale_bits.to(tl.float32, bitcast=True)
-        weight = tl.fma(update.to(tl.float32), scale, weight.to(dtype).to(tl.float32))
-        weight = _dithered(weight, row, column, dtype)
+        update = update.to(tl.float32) * scale_bits.to(tl.float32, bitcast=True)
+        is_small = tl.abs(update) <= tl.abs(weight) * (2**-6 if dtype == tl.bfloat16 else 2**-9)
+        small = _dithered(weight.to(dtype).to(tl.float32) + update, row, column, dtype)
+        weight = tl.where(is_small, small, (weight + update).to(dtype))
 
     column += tl.arange(0, 8)[None, :]
     live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (column < columns))
