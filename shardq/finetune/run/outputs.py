@@ -42,7 +42,7 @@ class Outputs:
             warnings.simplefilter("ignore")  # The export itself will warn.
             for kind in self.options.export:
                 try:
-                    _check_export(self.module, self.folder.path / kind, kind)
+                    api.check_export(self.module, self.folder.path / kind, kind)
                 except ValueError as error:
                     raise ValueError(f"--export {kind}: {error}") from error
 
@@ -101,13 +101,6 @@ class Outputs:
             "Held-out loss": f"{losses[step]:.4f}" if step in losses else None,
         }
         return card.write(self.options, facts, config_text(self.options, to_publish=True), earlier)
-
-
-def _check_export(module: Any, path: Path, format: str) -> None:
-    batches: Any = [] if format in CALIBRATED else None
-    api._check_arguments(format, batches)
-    api._check(module, path, format)
-    api._steps(module, format, batches, None, sharded=False)  # No step is drawn.
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:

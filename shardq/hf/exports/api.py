@@ -105,6 +105,14 @@ def _steps(
     return chain(weights, [own_files, partial(base_files.copy_tokenizer, base)])
 
 
+def check_export(model: nn.Module, folder: Path, format: str) -> None:
+    """Raise what `export` would raise before it writes, so that a run can ask before it trains."""
+    batches: Any = [] if format in CALIBRATED else None
+    _check_arguments(format, batches)
+    _check(model, folder, format)
+    _steps(model, format, batches, None, sharded=False)  # No step is drawn.
+
+
 def _check_arguments(format: str, calibration: Any) -> None:
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
