@@ -23,6 +23,7 @@ class Tape(TorchDispatchMode):
             self.calls.append((func, args, kwargs or {}, result))
         return result
 
+    @torch.autocast("cpu", enabled=False)  # A graph's kernels were chosen when it was recorded.
     def replay(self):
         for func, *call in self.calls:
             args, kwargs, written = tree_map_only(torch.Tensor, lambda t: t.data, call)

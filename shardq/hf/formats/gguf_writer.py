@@ -50,7 +50,7 @@ class GgufFile:
         self._gguf, self._architecture = gguf, architecture
         self.header: Any = gguf.GGUFWriter(path, architecture, use_temp_file=True)
         # Its own would be in the system's folder, which is often small.
-        self.header.temp_file = tempfile.SpooledTemporaryFile(1, dir=path.parent)  # noqa: SIM115
+        self.header.temp_file = tempfile.SpooledTemporaryFile(1, dir=str(path.parent))  # noqa: SIM115
         self.header.temp_file.rollover()
 
     def add_keys(self, keys: dict[str, Any]) -> None:
