@@ -111,7 +111,8 @@ def assert_same(model, expected):
 
 def logits(model, device):
     with torch.no_grad():
-        return model.eval()(TOKENS.to(device)).logits
+        # The stored checkpoints have the smallest vocabulary, to keep their files small.
+        return model.eval()(TOKENS.to(device) % model.config.get_text_config().vocab_size).logits
 
 
 def assert_same_logits(model, expected, device):

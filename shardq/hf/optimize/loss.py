@@ -250,7 +250,7 @@ class ChunkedLoss:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 try:
                     losses.append(call.run(model, stock).loss)
-                except torch.OutOfMemoryError:
+                except (torch.OutOfMemoryError, torch.AcceleratorError):
                     raise
                 except (ValueError, RuntimeError, IndexError, TypeError):
                     return False  # It works on the logits itself, and one position does not fit.
