@@ -237,7 +237,8 @@ def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fa
     assert torch.cuda.current_stream() == torch.cuda.default_stream() and gc.isenabled()
     assert not torch.equal(*(torch.rand(8, device=device) for _ in range(2)))
     reserved = torch.cuda.memory_reserved()
-    torch.empty(1 << 28, device=device), torch.cuda.empty_cache()
+    torch.empty(1 << 28, device=device)  # Freed at once, unless a capture's pool still takes it.
+    torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved
     monkeypatch.setattr(recording, "run", run)
     assert_same(*earlier, batch(device, "packed"))
