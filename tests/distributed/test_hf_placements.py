@@ -1,5 +1,6 @@
 """`from_pretrained` and `export` with a `shard_placement_fn`, against the default placement."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -89,9 +90,13 @@ def test_load_train_and_export(family, dim, world, shared_path):
         assert weight.to_local().shape[cut] * world.size == weight.shape[cut]
     tiny.assert_same(model, expected)
     assert_same_exports(model, expected, shared_path, "adapter", "merged")
-    ours, theirs = (
-        tiny.gradients(shardq.optimize_(each).train(), world.device) for each in (model, expected)
-    )
+    # PEFT swaps the factors of an adapter on Llama 4's experts, which then run their own code.
+    swapped = family == "llama4_text"
+    with pytest.warns(match="no kernel has PEFT's adapter") if swapped else nullcontext():
+        ours, theirs = (
+            tiny.gradients(shardq.optimize_(each).train(), world.device)
+            for each in (model, expected)
+        )
     torch.testing.assert_close(ours, theirs)
 
 

@@ -66,7 +66,7 @@ def _unwrapped(at: Reader, name: str, adaptable: tuple[str, ...]) -> tuple[Any, 
         elif found and not (
             module.parameter_name in adaptable and experts_internals.has_usual_factors(module)
         ):
-            reason = f"of its adapter on {module.parameter_name}"
+            reason = f"no kernel has PEFT's adapter on its {module.parameter_name}"
         module = module.base_layer
     return module, adapters, reason or at.obstacle(module)
 
