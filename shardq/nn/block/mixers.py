@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardq.kernels.step.reference import Heads
-from shardq.nn.attention import attend
-from shardq.nn.block.context import Context
+from shardq.nn.attention import Scores, attend
+from shardq.nn.block.context import Context, Sequences
 from shardq.nn.block.parts import is_frozen, linear, norm
 from shardq.nn.block.spec import Attention, DeltaRule, LatentAttention, Norm, Weights
 from shardq.nn.delta_rule import causal_convolution, gated_delta_rule
 from shardq.nn.heads import split_heads
+from shardq.nn.samples import Samples
 
 # The output, and the keys and values if later blocks share them.
 Mixed = tuple[Tensor, Tensor | None, Tensor | None]
 # What the delta rule adds to a head's sum of squares.
 _L2_EPSILON = 1e-6
+
+
+class _Whole(NamedTuple):
+    """`Sequences` whose tokens are all in the batch."""
+
+    samples: Samples
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None
+    ) -> Tensor:
+        return attend(query, key, value, self.samples, scores, sinks)
+
+    def convolve(self, input: Tensor, weight: Tensor) -> Tensor:
+        return causal_convolution(input, weight, self.samples)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        return gated_delta_rule(query, key, value, log_decay, strength, self.samples)
+
+
+def _sequences(context: Context) -> Sequences:
+    return _Whole(context.samples) if isinstance(context.samples, Samples) else context.samples
 
 
 def mix(
@@ -83,7 +108,7 @@ def _attention(spec: Attention, weights: Weights, input: Tensor, context: Contex
     if context.query_scales is not None:
         query = (query * context.query_scales[:, None, None]).to(query.dtype)
     sinks = weights[spec.sinks] if spec.sinks else None
-    output = attend(query, key, value, context.samples, spec.scores, sinks)
+    output = _sequences(context).attend(query, key, value, spec.scores, sinks)
     if spec.gated:
         output = output * rest[-1].sigmoid()
     return (output, key, value) if spec.shared == "writes" else (output, None, None)
@@ -104,7 +129,7 @@ def _latent_attention(
     sizes = [spec.head_size - spec.rotary_size, spec.value_size]
     key, value = expanded.unflatten(1, (spec.heads, -1)).split(sizes, 2)
     key = torch.cat([key, rotated.expand(-1, spec.heads, -1)], 2)
-    return attend(query, key, value, context.samples, spec.scores)
+    return _sequences(context).attend(query, key, value, spec.scores, None)
 
 
 def _delta_inputs(spec: DeltaRule, weights: Weights, input: Tensor) -> Sequence[Tensor]:
@@ -124,7 +149,7 @@ def _delta_inputs(spec: DeltaRule, weights: Weights, input: Tensor) -> Sequence[
 
 def _delta_rule(spec: DeltaRule, weights: Weights, input: Tensor, context: Context) -> Tensor:
     joined, gate, strength, decay = _delta_inputs(spec, weights, input)
-    joined = causal_convolution(joined, weights[f"{spec.name}.convolution"], context.samples)
+    joined = _sequences(context).convolve(joined, weights[f"{spec.name}.convolution"])
     # An L2 norm is an RMS norm with other constants.
     size, unit = spec.key_size, (_L2_EPSILON / spec.key_size, spec.key_size**-0.5)
     queries = Heads(0, spec.key_heads, size, size, norm=unit)
@@ -134,7 +159,7 @@ def _delta_rule(spec: DeltaRule, weights: Weights, input: Tensor, context: Conte
     del joined
     rate = F.softplus(decay.float() + weights[f"{spec.name}.dt_bias"])
     log_decay = rate * -weights[f"{spec.name}.A_log"].float().exp()
-    output = gated_delta_rule(query, key, value, log_decay, strength.sigmoid(), context.samples)
+    output = _sequences(context).delta_rule(query, key, value, log_decay, strength.sigmoid())
     parts = [(values._replace(start=0), spec.norm)]
     (output,) = _normed_heads(output.flatten(1), parts, weights, context, False)
     return output.flatten(1) * F.silu(gate)
