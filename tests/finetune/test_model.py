@@ -70,7 +70,7 @@ def gradients(model):
 
 
 def ours(model, sequences, shape=None):
-    total = model.loss(collate(sequences, shape).to(model.device))
+    total = -model.per_token(collate(sequences, shape).to(model.device)).sum()
     total.backward()
     return total.item(), gradients(model)
 
@@ -158,7 +158,7 @@ def test_offloading_frees_the_blocks_inputs(llama, device):
         model.module.get_base_model().model.layers[0].register_forward_pre_hook(
             lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
         )
-        total = model.loss(collate(SEQUENCES).to(device))
+        total = model.per_token(collate(SEQUENCES).to(device)).sum()
         kept = storages[0]() is not None
         total.backward()
         return kept

@@ -19,6 +19,7 @@ from shardq.finetune.run.contents import PLOT
 from shardq.finetune.run.files import write_whole
 from shardq.finetune.run.folder import PLOT_MARK, RunFolder
 from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup import memory
 from shardq.finetune.setup.model import Model
 from shardq.kernels.ops import backend
@@ -70,8 +71,8 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     )
     if not model.chunked:
         say("note", "this model reworks its logits, so the loss holds all of them in memory")
-    if options.batch_size % ranks:
-        say("note", f"some ranks wait idle: --batch-size is not a multiple of {ranks}")
+    if options.batch_size % (shares := DataShare.of(options).size):
+        say("note", f"some ranks wait idle: --batch-size is not a multiple of {shares}")
 
 
 class Progress(ExitStack):

@@ -50,11 +50,6 @@ class Routers:
         if self.weight and self._is_watching:
             self._logits = [logits for logits in output.router_logits if logits is not None]
 
-    def without_added_loss(self, output: Any) -> Tensor:
-        """A model that is asked for its routers' logits adds their loss, padding included."""
-        added = self.weight and self._is_watching
-        return output.loss - self.weight * output.aux_loss if added else output.loss
-
     @contextmanager
     def watching(self, lengths: Sequence[int], shape: torch.Size) -> Iterator[None]:
         """Count the choices of one forward, whose rows have `lengths` tokens before any padding."""

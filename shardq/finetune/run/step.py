@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from shardq import _world
 from shardq._compat.torch_internals import local_part
 from shardq.data.batches import PackedSequence, Sequences, count_tokens
-from shardq.finetune.run.objectives import Part, Poll, objective_of
+from shardq.finetune.run.passes import Part, Passes, Poll
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.model import Model
 from shardq.parallel.norms import squares_here
@@ -59,7 +58,7 @@ class Stepper:
         self.model, self._options = model, options
         # Runs on every rank before each micro-batch, and may raise to drop the step.
         self.poll: Poll = lambda: None
-        self._objective = objective_of(model, options)
+        self._passes = Passes(model, options)
         self._parameters = [p for p in model.module.parameters() if p.requires_grad]
         self.optimizer = _optimizer(model, self._parameters, options)
         self._reduces = True
@@ -88,7 +87,7 @@ class Stepper:
     ) -> dict[str, float]:
         """Learn from `sequences`, alike on all ranks, and return what there is to log."""
         self.optimizer.zero_grad()
-        parts = self._objective.parts(sequences, self.poll, training=True)
+        parts = self._passes.parts(sequences, self.poll, training=True)
         means, norm = self._gradients(parts, sequences, step)
         # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
@@ -109,7 +108,7 @@ class Stepper:
         return logged
 
     def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> dict[str, float]:
-        return self._objective.evaluate(held_out, self.poll)
+        return self._passes.evaluate(held_out, self.poll)
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.
@@ -121,24 +120,25 @@ class Stepper:
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The objective's means over all ranks, and the norm of the gradients that it leaves."""
         options, device, routers = self._options, self.model.device, self.model.routers
+        share, names = self._passes.share, self._passes.objective.names
         self.optimizer.zero_grad()
         routers.start_step()
-        count, tokens = self._objective.count(sequences), count_tokens(sequences)
-        total = torch.zeros(len(self._objective.names), device=device)
+        count, tokens = self._passes.count(sequences), count_tokens(sequences)
+        total = torch.zeros(len(names), device=device)
         balance = torch.zeros(1, device=device)
-        with self.model.dropping(options.seed, step, _world.rank()):
+        with self.model.dropping(options.seed, step, share.rank):
             for part in parts:
                 self.poll()
                 # Once a step, unless the whole gradients would have to wait on a GPU kept bare.
                 self._reduce_gradients(part is parts[-1] or options.cpu_offload)
                 rows = [count_tokens([row]) for row in part.rows], part.batch.input_ids.shape
                 with routers.watching(*rows):
-                    loss, sums = self._objective.sums(part)
+                    loss, sums = self._passes.sums(part)
                 if routers.weight:
                     own = routers.loss(*rows) / tokens
                     loss, balance = loss + routers.weight * count * own, balance + own.detach()
-                # Gradients are averaged over the ranks; the factor turns that into a sum.
-                (loss * (self.loss_scale * _world.size() / count)).backward()
+                # Gradients are averaged over the shares; the factor turns that into a sum.
+                (loss * (self.loss_scale * share.size / count)).backward()
                 total += sums
 
         gradients = [p.grad for p in self._parameters if p.grad is not None]
@@ -146,7 +146,8 @@ class Stepper:
             for shard in map(local_part, gradients):
                 shard /= self.loss_scale
         # One collective for all the sums.
-        sums = torch.cat([total / count, balance, squares_here(gradients, device)[None]])
+        own = torch.cat([total / count, balance]) / share.copies
+        sums = torch.cat([own, squares_here(gradients, device)[None]])
         dist.all_reduce(sums)
-        means = dict(zip(self._objective.names, sums, strict=False))
+        means = dict(zip(names, sums, strict=False))
         return means | ({"router_loss": sums[-2]} if routers.weight else {}), sums[-1].sqrt()

@@ -24,6 +24,7 @@ from shardq.finetune.settings.kinds import (
     flag,
     section,
 )
+from shardq.finetune.settings.share import DataShare
 from shardq.format import SERVED
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
@@ -415,7 +416,7 @@ def fit_hardware(options: Options, world_size: int, gpu: bool, bf16: bool = True
             f"--expert-parallel {options.expert_parallel} must divide the number of ranks that "
             f"the model is sharded over, {shard_size}"
         )
-    share = math.ceil(options.batch_size / world_size)
+    share = math.ceil(options.batch_size / DataShare.of(options, world_size).size)
     most = options.micro_batch_size or max(MICRO_BATCH_TOKENS // options.sequence_tokens, 1)
     return replace(
         options,

@@ -1,16 +1,15 @@
-"""The sharded, adapted model as a function from a micro-batch to its loss."""
+"""The sharded, adapted model as a function from a micro-batch to a value for each target."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
@@ -20,9 +19,10 @@ from shardq.data.batches import IGNORED, MicroBatch, collate
 from shardq.finetune.run.routers import Routers
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.parallelism import build_options
-from shardq.hf import from_pretrained
+from shardq.hf import from_pretrained, tree
 from shardq.hf.optimize import token_rows
 from shardq.hf.optimize.api import optimize_, optimized_parts
+from shardq.nn.loss import Logits, PerToken, token_log_probs
 from shardq.parallel import shards
 
 _PROBE_TOKENS = 4
@@ -67,7 +67,7 @@ class Model:
         """Finish setting up `module`, which was built with `build_options`. Runs collectives."""
         # Evaluation mode turns the base's own dropout off, for good.
         self.module, self.device = module.eval(), device
-        self._base = module.get_base_model()
+        self._base = tree.base_model(module)
         if isinstance(self._base.get_output_embeddings(), LoraLayer) and not options.adapter:
             raise ValueError(
                 "the output head takes no adapter; remove it from --lora-targets, or train it "
@@ -94,15 +94,13 @@ class Model:
         self.is_fast = not self.fast_path.startswith("off")
         self.attention = attention_name(self._base.config)
 
-    def loss(self, batch: MicroBatch, of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """The targets' summed cross-entropy, or else `of` their log-probabilities in order."""
+    def per_token(self, batch: MicroBatch, of: PerToken = token_log_probs) -> Tensor:
+        """A value for each of the batch's targets, in order: by default its log-probability."""
         if self.chunked:
-            output = self._forward(batch, with_labels=True, loss_of_log_probs=of)
-            return self.routers.without_added_loss(output)
+            return self._forward(batch, with_labels=True, per_token=of).logits
         logits = self._forward(batch, with_labels=False).logits.flatten(0, 1)[:-1]
         targets = batch.labels.flatten()[1:]
-        losses = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
-        return of(-losses[targets != IGNORED]) if of else losses.sum()
+        return of(Logits(logits[targets != IGNORED]), targets[targets != IGNORED])
 
     @contextmanager
     def dropping(self, *seed: int) -> Iterator[None]:
@@ -153,7 +151,7 @@ class Model:
             # transformers sees packing there only in a batch of one.
             inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
         if with_labels:
-            inputs |= {"num_items_in_batch": 1, "skip_logits": True}
+            inputs["skip_logits"] = True
         else:
             del inputs["labels"]
         output = self.module(**inputs, use_cache=False, **self.routers.keywords(), **keywords)
@@ -181,7 +179,7 @@ class Model:
             return inputs[0], *args[1:]
 
         with self.parts.runners[0].blocks[0].register_forward_pre_hook(watch):
-            self.loss(self._probe()).backward()
+            self.per_token(self._probe()).sum().backward()
         self.module.zero_grad()
         earlier = inputs[0].grad.flatten(0, 1)[:-_PROBE_TOKENS]
         return any(_world.gather(bool(earlier.nan_to_num().any())))

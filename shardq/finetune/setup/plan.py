@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup.memory import GIB
 from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options
 from shardq.hf.families.blocks import specs_of
@@ -93,7 +94,8 @@ class Planner:
         head_bytes = max(end_sizes, default=0)
 
         tokens = options.micro_batch_size * options.sequence_tokens
-        passes = math.ceil(math.ceil(options.batch_size / self._ranks) / options.micro_batch_size)
+        share = math.ceil(options.batch_size / DataShare.of(options, self._ranks).size)
+        passes = math.ceil(share / options.micro_batch_size)
         hidden = tokens * self._config.hidden_size * self._width
         kept = tokens * self._width * sum(s.saved for s in self._sizes) // len(self._sizes)
         working = tokens * self._width * max(sizes.working for sizes in self._sizes)

@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from shardq.finetune import loop
 from shardq.finetune.console import say
-from shardq.finetune.run.objectives import Preferences, Targets
+from shardq.finetune.run.passes import Passes
 from shardq.finetune.setup import inputs
 from shardq.finetune.setup.model import Model
 from shardq.finetune.subcommands.trained import Trained
 from shardq.parallel import shards
-
-
-class _AgainstTheBase(Preferences):
-    def _as_reference(self) -> Any:
-        return _without_adapter(self._model)
 
 
 @contextmanager
@@ -48,13 +43,10 @@ def run(trained: Trained) -> None:
     corpus, rows = data.held_out.corpus, len(data.held_out.order)
     counted = f"{data.held_out.count():,} " + ("pairs" if corpus.paired else "tokens with loss")
     say("data", counted + f" in {rows:,} samples" * (not corpus.paired), *corpus.remarks)
-    if options.dpo_beta is None:
-        objective = Targets(model, options)
-    else:
-        objective = _AgainstTheBase(model, options, options.dpo_beta)
-    tuned = loop.held_out_losses(objective.evaluate, data)
+    passes = Passes(model, options, reference=partial(_without_adapter, model))
+    tuned = loop.held_out_losses(passes.evaluate, data)
     with _without_adapter(model):
-        plain = loop.held_out_losses(objective.evaluate, data)
+        plain = loop.held_out_losses(passes.evaluate, data)
     width = max(map(len, tuned))
     say(
         "result",

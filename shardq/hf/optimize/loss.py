@@ -4,13 +4,15 @@ The model's own `forward` still runs, so it adds a router's auxiliary loss and w
 adds. For one call, its head takes the targets' log-probabilities in chunks and hands on a single
 position of made-up logits, and its `loss_function` sums the log-probabilities. That happens inside
 the head because FSDP2 has the head's weight gathered only there.
+
+[Note: per-token values] A call may pass `per_token`, a function of the targets' logits. The
+output's `logits` are then its values, one for each target in order, for the caller's own loss.
 """
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any
@@ -31,7 +33,7 @@ from shardq.hf.optimize.calls import (
     replace_forward,
 )
 from shardq.hf.optimize.token_rows import trained_rows
-from shardq.nn.loss import LogitRule, token_log_probs
+from shardq.nn.loss import LogitRule, Logits, PerToken, token_log_probs
 
 _IGNORED = -100
 # The made-up logits span this range on both sides, wide enough to show any cap.
@@ -96,16 +98,15 @@ class _Call:
         kwargs: dict[str, Any],
         rule: LogitRule,
         reach: float = _REACH,
-        loss_of: Callable[[Tensor], Tensor] | None = None,
+        per_token: PerToken | None = None,
     ) -> None:
-        self.loss_of = loss_of
-        self.reach = reach
+        self.per_token, self.reach = per_token, reach
         self.kwargs, self.labels, self.rule = kwargs, kwargs["labels"], rule
         targets, ignored = _targets_of(kwargs)
         # Found now, since it waits for the GPU, which has nothing queued yet.
         self.sources = (targets.flatten() != ignored).nonzero().flatten()
         self.targets = targets.flatten()[self.sources]
-        self.log_probs: list[Tensor] = []
+        self.values: list[Tensor] = []
         self.reworked: list[Tensor] = []  # The made-up logits, as the loss function got them.
 
     def run(self, model: Any, forward: Any) -> Any:
@@ -133,12 +134,13 @@ class _Call:
         hidden = hidden.flatten(0, -2)
         scored = hidden.index_select(0, sources)
         rows = trained_rows(layer) if isinstance(layer, TrainableTokensLayer) else None
-        self.log_probs.append(token_log_probs(scored, weight, bias, targets, self.rule, rows))
+        logits = Logits(scored, weight, bias, self.rule, rows)
+        self.values.append((self.per_token or token_log_probs)(logits, targets))
         ramp = torch.linspace(-1, 1, layer.out_features, device=hidden.device).view(1, 1, -1)
         self.made_up = self.reach * ramp**3
         trained = any(t is not None and t.requires_grad for t in (weight, bias, *(rows or ())))
         # FSDP2 gathers a head again for the backward of whatever it returns.
-        return self.log_probs[-1] if trained else self.made_up
+        return self.values[-1] if trained else self.made_up
 
     def _loss(self, logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
         shifted = options.get("shift_labels")
@@ -146,17 +148,15 @@ class _Call:
             shifted is None or shifted is self.kwargs.get("shift_labels")
         )
         self.reworked.append(logits if shifts_alike else logits[..., :0])
-        if self.loss_of is not None:
-            return self.loss_of(self.log_probs[-1])
         count = self.kwargs.get("num_items_in_batch")
         count = len(self.targets) if count is None else count
-        total = -self.log_probs[-1].sum()
+        total = -self.values[-1].sum()
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
     def went_as_planned(self) -> bool:
         """Whether the head ran once, and the loss got our labels and all of the logits."""
         shapes = [logits.shape for logits in self.reworked]
-        return len(self.log_probs) == 1 and shapes == [self.made_up.shape]
+        return len(self.values) == 1 and shapes == [self.made_up.shape]
 
 
 class ChunkedLoss:
@@ -171,8 +171,8 @@ class ChunkedLoss:
     def forward(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         stock = self._inner or MethodType(type(model).forward, model)
         skip_logits = kwargs.pop("skip_logits", None if self.skips_logits else False)
-        # The command's own keyword, which it passes only to a model that it has seen served.
-        loss_of = kwargs.pop("loss_of_log_probs", None)
+        per_token = kwargs.pop("per_token", None)  # See [Note: per-token values].
+        skip_logits = True if per_token else skip_logits
         if args:
             kwargs = by_keyword(model, args, kwargs)
         labels = kwargs.get("labels")
@@ -192,9 +192,11 @@ class ChunkedLoss:
         targets, ignored = _targets_of(kwargs)
         self.scored = targets != ignored
         try:
-            if not is_chunked:
-                return stock(**kwargs)
-            return self._run(model, stock, _Call(kwargs, rule, loss_of=loss_of))
+            if is_chunked:
+                return self._run(model, stock, _Call(kwargs, rule, per_token=per_token))
+            if per_token:
+                raise ValueError(f"{type(model).__name__} needs whole logits; omit per_token.")
+            return stock(**kwargs)
         finally:
             self.scored = self.running = None
 
@@ -213,6 +215,8 @@ class ChunkedLoss:
                 f"{type(model).__name__} changed the labels or ran its head in a way that the "
                 "chunked loss does not follow. Pass skip_logits=False."
             )
+        if call.per_token:
+            return type(output)(**{**output, "logits": call.values[0]})
         if kwargs.get("return_dict") is False:
             return tuple(None if name == "logits" else value for name, value in output.items())
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})

@@ -1,0 +1,1 @@
+"""What a step minimises, as functions of one value for each target token."""
