@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardq.hf import export as export
     from shardq.hf import from_pretrained as from_pretrained
     from shardq.hf import load_weights_ as load_weights_
+    from shardq.hf.generate.api import generate as generate
     from shardq.hf.optimize.api import optimize_ as optimize_
 
 __version__ = "0.3.0"
@@ -27,6 +28,7 @@ _LAZY = {
     "NF4Config": "shardq.hf",
     "export": "shardq.hf",
     "from_pretrained": "shardq.hf",
+    "generate": "shardq.hf.generate.api",
     "load_weights_": "shardq.hf",
     "optimize_": "shardq.hf.optimize.api",
 }

@@ -4,5 +4,5 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-# `product(input, packed, bias)`
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+# `product(input, packed, bias)`, and for a fused one with an adapter, `narrow` and `up` after them.
+Product = Callable[..., Tensor]

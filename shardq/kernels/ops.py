@@ -25,7 +25,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Any other type may be a fake or functional stand-in, which no kernel can read.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Past this many tokens, dequantizing and calling cuBLAS is as fast.
-_MOST_FUSED_TOKENS = 128
+MOST_FUSED_TOKENS = 128
 # The fused matmul indexes its input and output with 32 bits.
 _MOST_FUSED_FEATURES = 1 << 19
 
@@ -172,7 +172,7 @@ def product_for(
         decode = kernels.decoder(fmt, rows, dtype, device)
         if (
             not transposed
-            and 0 < input_shape[:-1].numel() <= _MOST_FUSED_TOKENS
+            and 0 < input_shape[:-1].numel() <= MOST_FUSED_TOKENS
             and max(rows, fmt.columns) <= _MOST_FUSED_FEATURES
             and _can_fuse(device, dtype)
             and (fused := kernels.fused_linear(input_shape, fmt, rows, has_bias, dtype, device))

@@ -79,15 +79,19 @@ def project(
     if any(p.weight._format.columns != input.shape[-1] for p in projections):
         shapes = [tuple(p.weight.shape) for p in projections]
         raise ValueError(f"An input of shape {tuple(input.shape)} does not fit weights {shapes}.")
-    bias = None
-    if any(p.bias is not None for p in projections):
-        parts = [input.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
-        bias = torch.cat(parts).to(input.dtype)
+    bias = joined_bias(projections, input)
     if any(p.dropout for p in projections):
-        frozen = _Call([Projection(p.weight) for p in projections], peaks)
+        frozen = Joined([Projection(p.weight) for p in projections], peaks)
         output = _run(frozen, _matrix(input), _dropped_updates(_matrix(input), projections, bias))
         return output.view(*input.shape[:-1], -1)
-    return _run(_Call(projections, peaks), input, bias)
+    return _run(Joined(projections, peaks), input, bias)
+
+
+def joined_bias(projections: Sequence[Projection], like: Tensor) -> Tensor | None:
+    if all(p.bias is None for p in projections):
+        return None
+    parts = [like.new_zeros(p.outputs) if p.bias is None else p.bias for p in projections]
+    return torch.cat(parts).to(like.dtype)
 
 
 def _dropped_updates(input: Tensor, projections: Sequence[Projection], bias: Any) -> Tensor:
@@ -102,7 +106,7 @@ def _dropped_updates(input: Tensor, projections: Sequence[Projection], bias: Any
     return F.linear(torch.cat(narrow, 1), torch.block_diag(*ups), bias)
 
 
-def _run(call: _Call, input: Tensor, bias: Tensor | None) -> Tensor:
+def _run(call: Joined, input: Tensor, bias: Tensor | None) -> Tensor:
     """A `bias` with a row for each token becomes the output."""
     factors = [factor for p in call.adapted for factor in (p.down, p.up)]
     narrowed: tuple[Tensor, ...] = ()
@@ -127,8 +131,8 @@ def _is_full(bias: Tensor | None) -> bool:
     return bias is not None and bias.dim() == 2
 
 
-class _Call:
-    """The arithmetic of one call.
+class Joined:
+    """The arithmetic of one call, for projections that are joined into one product.
 
     It holds the weights itself. As saved tensors, a trainer's activation offloading would copy
     them; and FSDP2 refills the same objects before backward.

@@ -259,7 +259,7 @@ def test_a_small_adapter_is_not_rounded_away(device, size):
     weight = shardq.to_nf4((0.1 * torch.randn(1536, 1536, device=device)).bfloat16())
     down = torch.empty(16, 1536, device=device).uniform_(-(1536**-0.5), 1536**-0.5)
     up = size * torch.randn(1536, 16, device=device).sign()
-    call = lora._Call([lora.Projection(weight, None, down, up, 2.0)], None)
+    call = lora.Joined([lora.Projection(weight, None, down, up, 2.0)], None)
     seen = call.merged_weight(down.bfloat16()).float() - weight.dequantize().float()
     true = 2.0 * up @ down
     assert ((seen * true).sum() / true.square().sum()).item() == pytest.approx(1, abs=0.1)

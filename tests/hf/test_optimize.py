@@ -27,13 +27,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:shardq leaves .* off its fast pa
 @pytest.fixture
 def products(monkeypatch):
     """The number of layers in each fused product that runs forward."""
-    sizes, forward = [], lora._Call.forward
+    sizes, forward = [], lora.Joined.forward
 
     def counted(call, *args):
         sizes.append(len(call.projections))
         forward(call, *args)
 
-    monkeypatch.setattr(lora._Call, "forward", counted)
+    monkeypatch.setattr(lora.Joined, "forward", counted)
     return sizes
 
 

@@ -110,8 +110,8 @@ def test_no_weight_is_saved_and_the_last_product_is_not_recomputed(device, monke
     input = torch.randn(4, 64, device=device, requires_grad=True)
     _, saved = saved_for_backward(lambda: project(input, projections))
     assert [tuple(t.shape) for t in saved] == [(4, 64), (2, 64), (64, 2)]
-    calls, forward = [], lora._Call.forward
-    monkeypatch.setattr(lora._Call, "forward", lambda *args: calls.append(forward(*args)))
+    calls, forward = [], lora.Joined.forward
+    monkeypatch.setattr(lora.Joined, "forward", lambda *args: calls.append(forward(*args)))
 
     def twice(x):
         return project(project(x, projections), projections)
@@ -123,7 +123,7 @@ def test_no_weight_is_saved_and_the_last_product_is_not_recomputed(device, monke
 def test_a_recomputed_block_can_decode_once_for_backward_and_holds_nothing(device, monkeypatch):
     first, last = make(device, 64, [(64, 2, True)]), make(device, 64, [(8, 3, False)])
     input = torch.randn(4, 64, device=device, requires_grad=True)
-    decoded, decode = [], lora._Call.merged_weight
+    decoded, decode = [], lora.Joined.merged_weight
 
     def counted(*args):
         weight = decode(*args)
@@ -133,7 +133,7 @@ def test_a_recomputed_block_can_decode_once_for_backward_and_holds_nothing(devic
     def block(x):
         return project(project(x, first), last)
 
-    monkeypatch.setattr(lora._Call, "merged_weight", counted)
+    monkeypatch.setattr(lora.Joined, "merged_weight", counted)
     results = []
     for function, decodes in ((lora.saving_decoded()(block), 4), (block, 5)):
         decoded.clear()

@@ -17,7 +17,16 @@ from shardq.format import SERVED, RowFormat, format_for
 from shardq.kernels.feedback import TILE
 from shardq.kernels.search import levels
 from shardq.kernels.step.reference import ClampedSwiglu, Heads
-from shardq.kernels.triton import dequantize, feedback, grouped, quantize, startup, step, tiles
+from shardq.kernels.triton import (
+    dequantize,
+    feedback,
+    generation,
+    grouped,
+    quantize,
+    startup,
+    step,
+    tiles,
+)
 from shardq.kernels.triton.matmul import Matmul
 
 CPU = torch.device("cpu")
@@ -71,13 +80,19 @@ def rounding_with_feedback():
 
 
 @compiled()
-def fused_matmuls(fmt=USUAL, dtype=torch.bfloat16, narrow=True):
+def fused_matmuls(fmt=USUAL, dtype=torch.bfloat16, narrow=True, rank=0):
     card = tiles.card_of(CPU)
     for tokens, tile in tiles.tiles_for(card, 4096, fmt):
         if narrow or not tile.narrow:
             input = empty(tokens, fmt.columns, dtype=dtype)
-            product = Matmul(tile, card, fmt, 4096, True, dtype, CPU).bind(input.shape)
-            product(input, packed(fmt, 4096), empty(4096, dtype=dtype))
+            product = Matmul(tile, card, fmt, 4096, True, dtype, CPU, rank).bind(input.shape)
+            thin = (empty(tokens, rank), empty(4096, rank)) if rank else ()
+            product(input, packed(fmt, 4096), empty(4096, dtype=dtype), *thin)
+
+
+@compiled()
+def fused_matmuls_with_an_adapter():
+    fused_matmuls(rank=48)
 
 
 @compiled(oldest=75, sweep=True, aligned=False)
@@ -207,6 +222,31 @@ def expert_adapters():
     wide, ends = (empty(64, 2048), empty(64, dtype=torch.int64)), empty(8, dtype=torch.int32)
     grouped.outer(grouped.narrow(*wide, empty(8, 16, 2048), ends), *wide, ends)
     grouped.collect(empty(64, 2048), empty(8, 8, dtype=torch.int64))
+
+
+@compiled()
+def paged_attention(shapes=((32, 8, 128, 128),), scores=(0.1, None, None, None), sinks=None):
+    for heads, key_heads, size, value_size in shapes:
+        pools = (empty(2, 64, key_heads, width) for width in (size, value_size))
+        stored = *pools, empty(2, 4, dtype=torch.int64)
+        for sequences, longest in ((1, 1), (256, 1), (1, 64)):
+            batch = (empty(n, dtype=torch.int64) for n in (sequences, sequences + 1, 256))
+            query = empty(sequences * longest, heads, size)
+            generation.attention(query, *stored, *batch, longest, scores, sinks)
+
+
+@compiled(sweep=True)
+def paged_attention_of_other_families():
+    paged_attention([(64, 8, 64, 64)], (0.1, 128, None, None), torch.empty(64))
+    paged_attention([(16, 4, 256, 256), (32, 4, 512, 512)], (0.1, 1024, 50.0, None))
+    paged_attention([(40, 8, 128, 128), (16, 16, 192, 128)], (0.1, None, None, 8192))
+
+
+@compiled(aligned=False)  # It reads one token's vectors at a time.
+def recurrence():
+    keys, values, gates = empty(4, 16, 128), empty(4, 32, 128), torch.empty(4, 32)
+    batch = torch.empty(2, 32, 128, 128), *(empty(n, dtype=torch.int64) for n in (1, 2))
+    generation.delta_rule(keys, keys, values, gates, empty(4, 32), *batch)
 
 
 def _readers(fmt):

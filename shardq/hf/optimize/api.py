@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from shardq._compat import torch_internals
 from shardq.hf import tree
 from shardq.hf.families.table import family_of
+from shardq.hf.generate.method import use_engine_
 from shardq.hf.load.build import block_places
 from shardq.hf.optimize.calls import is_cache
 from shardq.hf.optimize.experts import unshare_config_, use_grouped_experts_
@@ -80,6 +81,7 @@ def optimize_(
         config = getattr(torch_internals.unwrap(model), "active_peft_config", None)
         loss.skips_logits = getattr(config, "peft_type", None) != "CPT"
 
+    use_engine_(base)
     runners, summary = [], "off: it has no blocks"
     for index, (owner, stack) in enumerate(_stacks(base)):
         is_main = index == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,37 +86,62 @@ class Batch:
         # Blocks get the same tensors, though FSDP2 may put them into new tuples.
         source = given if isinstance(given, Tensor) else given[0]
         if self._angles.get(kind, (None,))[0] is not source:
-            both = (given.real, given.imag) if self._family.angles == "complex" else given
-            pairs = both[0].shape[2] // (2 if self._family.angles == "twice" else 1)
-            flat = (self.tokens.unpad(x[:, :, :pairs]).contiguous() for x in both)
+            flat = (self.tokens.unpad(x).contiguous() for x in angles_of(self._family, given))
             self._angles[kind] = source, tuple(flat)
         return self._angles[kind][1]
 
     def _query_scales(self, attention: Any, device: torch.device) -> Tensor | None:
-        growth, length = self._family.query_growth, self.tokens.shape[1]
-        if growth == "by place" and attention.attn_temperature_tuning and not attention.use_rope:
-            places, step, rate = None, attention.floor_scale, attention.attn_scale
-        elif growth == "by position":
-            rope, places = self._config.rope_parameters, self._positions
-            step, rate = rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"]
-        else:
+        if (growth := query_growth(self._family, self._config, attention)) is None:
             return None
-        if places is None and length < step:
+        length = self.tokens.shape[1]
+        places = self._positions if self._family.query_growth == "by position" else None
+        if places is None and length < growth.step:
             return None
         if places is None:
-            places = torch.arange(length, device=device)[None] + (growth == "by place")
-        return 1 + rate * (self.tokens.unpad(places) // step).log1p()
+            places = torch.arange(length, device=device)[None]
+        return growth.scales(self.tokens.unpad(places))
 
     def weights_of(self, reader: Reader) -> Weights:
-        """The reader's weights, with a function of flat tokens for each foreign part."""
-        for path, (module, _) in reader.called.items():
-            name = path.rpartition(".")[2]
-            if name == "experts":  # They take any tokens, so they get no padding.
-                reader.weights[path] = module
-            else:
-                call = _call_router if name == "router" else _call_padded
-                reader.weights[path] = partial(call, self.tokens, module)
-        return reader.weights
+        return call_foreign_parts(reader, self.tokens)
+
+
+def angles_of(family: Family, given: Any) -> list[Tensor]:
+    """Each pair's cosine and sine, from what the family's rotary embedding returns."""
+    both = (given.real, given.imag) if family.angles == "complex" else given
+    pairs = both[0].shape[2] // (2 if family.angles == "twice" else 1)
+    return [x[:, :, :pairs] for x in both]
+
+
+class QueryGrowth(NamedTuple):
+    step: int
+    rate: float
+    first: int  # The number of a row's first place.
+
+    def scales(self, places: Tensor) -> Tensor:
+        return 1 + self.rate * ((places + self.first) // self.step).log1p()
+
+
+def query_growth(family: Family, config: Any, attention: Any) -> QueryGrowth | None:
+    if family.query_growth == "by position":
+        rope = config.rope_parameters
+        return QueryGrowth(
+            rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"], 0
+        )
+    if family.query_growth and attention.attn_temperature_tuning and not attention.use_rope:
+        return QueryGrowth(attention.floor_scale, attention.attn_scale, 1)
+    return None
+
+
+def call_foreign_parts(reader: Reader, tokens: Any) -> Weights:
+    """The reader's weights, with a function of flat tokens for each foreign part."""
+    for path, (module, _) in reader.called.items():
+        name = path.rpartition(".")[2]
+        if name == "experts":  # They take any tokens, so they get no padding.
+            reader.weights[path] = module
+        else:
+            call = _call_router if name == "router" else _call_padded
+            reader.weights[path] = partial(call, tokens, module)
+    return reader.weights
 
 
 def _call_padded(tokens: Unpadding, module: nn.Module, input: Tensor) -> Tensor:

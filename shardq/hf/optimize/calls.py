@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -45,3 +47,16 @@ def replace_forward(module: Any, function: Any) -> None:
     """
     function.__name__ = "forward"
     module.forward = MethodType(function, module)
+
+
+@contextmanager
+def replacing_forward(module: Any, function: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = function
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own

@@ -45,8 +45,8 @@ class FastPath:
     def __init__(
         self, owner: Any, layers: Sequence[nn.Module], products: Products, earlier: FastPath | None
     ) -> None:
-        self._owner, self._products = owner, products
-        self._blocks: list[Any] = list(map(torch_internals.unwrap, layers))
+        self.owner, self._products = owner, products
+        self.blocks: list[Any] = list(map(torch_internals.unwrap, layers))
         self._said: set[str] = earlier._said if earlier else set()
         kind = getattr(getattr(owner, "config", None), "model_type", type(owner).__name__)
         self.family: Any = family_of(owner)
@@ -58,10 +58,10 @@ class FastPath:
 
     def summary(self) -> str:
         """What runs here as things stand, in a few words. It also warns, once for each reason."""
-        if reason := self._obstacle():
+        if reason := self.obstacle():
             self._warn("this model's blocks to transformers", reason)
             return f"off: {reason}"
-        readers = [self._describe(index)[1] for index in range(len(self._blocks))]
+        readers = [self.describe(index)[1] for index in range(len(self.blocks))]
         called = {path for r in readers for path, part in r.called.items() if part.reason}
         names = ", ".join(sorted({path.rpartition(".")[2] for path in called}))
         return f"all {len(readers)} blocks" + (f", but not their {names}" if names else "")
@@ -72,29 +72,29 @@ class FastPath:
             warnings.warn(f"shardq leaves {what}, off its fast path: {reason}.", stacklevel=1)
 
     def _readers(self) -> Iterator[Reader]:
-        return (Reader(block, self._classes, self.family.norm_offset) for block in self._blocks)
+        return (Reader(block, self._classes, self.family.norm_offset) for block in self.blocks)
 
-    def _describe(self, index: int) -> tuple[Block, Reader]:
-        reader = Reader(self._blocks[index], self._classes, self.family.norm_offset)
-        spec = blocks.describe(self.family, self._owner.config, index, reader)
+    def describe(self, index: int) -> tuple[Block, Reader]:
+        reader = Reader(self.blocks[index], self._classes, self.family.norm_offset)
+        spec = blocks.describe(self.family, self.owner.config, index, reader)
         for path, part in reader.called.items():
             if part.reason:
                 self._warn(f"layers such as {path} to their own code", part.reason)
         return spec, reader
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         if self.off:
             return self.off
-        config = self._owner.config
+        config = self.owner.config
         if not attention_name(config).startswith(_ATTENTION):
             return f"its attention is {attention_name(config)!r}"
         both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
         if both_ways or not getattr(config, "is_causal", True):
             return "its attention is not causal"
-        if reason := _sees_the_mask(self._owner, self._blocks):
+        if reason := _sees_the_mask(self.owner, self.blocks):
             return reason
-        layers = list(self._owner.layers)
-        if layers != self._blocks and list(map(torch_internals.unwrap, layers)) != self._blocks:
+        layers = list(self.owner.layers)
+        if layers != self.blocks and list(map(torch_internals.unwrap, layers)) != self.blocks:
             return "its list of blocks has changed; call optimize_ again"
         for reader in self._readers():
             is_known = tree.plain_class(reader.module) in self._classes
@@ -107,7 +107,7 @@ class FastPath:
 
     def begin(self, kwargs: dict[str, Any], scored: Tensor | None, rounds: bool) -> Batch | None:
         """Put a call with no cache on the fast path, by changing its keywords, if it can be."""
-        config, reason = self._owner.config if self.family else None, self._obstacle()
+        config, reason = self.owner.config if self.family else None, self.obstacle()
         if not reason and (kwargs.get("input_ids") is None) == (
             kwargs.get("inputs_embeds") is None
         ):
@@ -154,20 +154,20 @@ class FastPath:
 
     def _looks_between_blocks(self, kwargs: dict[str, Any]) -> bool:
         """Whether anything but the next block gets a block's output, or a block may be left out."""
-        config = self._owner.config
+        config = self.owner.config
         return (
             is_asked("output_hidden_states", kwargs, config)
             or kwargs.get("deepstack_visual_embeds") is not None
-            or config.num_hidden_layers != len(self._blocks)
-            or list(self._owner.layers) != self._blocks
-            or any(interference(block, "torch.distributed.fsdp") for block in self._blocks)
+            or config.num_hidden_layers != len(self.blocks)
+            or list(self.owner.layers) != self.blocks
+            or any(interference(block, "torch.distributed.fsdp") for block in self.blocks)
         )
 
     @torch.compiler.disable  # As when a caller compiles each block.
     def run(self, runner: BlockRunner, index: int, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        block, batch = self._blocks[index], kwargs[KEYWORD]
+        block, batch = self.blocks[index], kwargs[KEYWORD]
         arguments = by_keyword(block, args, kwargs)
-        spec, reader = self._describe(index)
+        spec, reader = self.describe(index)
         hidden, weights = arguments["hidden_states"], batch.weights_of(reader)
         hidden = hidden.squeeze(0) if batch.stays_flat and index else batch.tokens.unpad(hidden)
         if self._products.int8 and self._products.is_training(block):
@@ -178,7 +178,7 @@ class FastPath:
         batch.note(block, output)
         if isinstance(spec.feed_forward, Mixture):
             _report_routing(block, spec.feed_forward, reader, output, batch)
-        is_last = index == len(self._blocks) - 1
+        is_last = index == len(self.blocks) - 1
         if batch.stays_flat and not is_last:
             return output.hidden[None]
         padded = batch.tokens.pad(output.hidden)

@@ -37,12 +37,14 @@ class Matmul:
         bias: bool,
         dtype: torch.dtype,
         device: torch.device,
+        rank: int = 0,
     ) -> None:
         self.tile, self.rows, self.dtype, self.device = tile, rows, dtype, device
         self.table = device_tables(device, fmt.table).byte_planes[dtype]
         constants = layout_constants(fmt) | {
             "ROWS": rows,
             "BIAS": bias and tile.splits == 1,
+            "RANK": rank,
             "TILE_TOKENS": tile.tokens,
             "TILE_ROWS": tile.rows,
             "DEPTH": tile.depth,
@@ -67,7 +69,7 @@ class Matmul:
     def compile(self, load: bool = False) -> None:
         dtype, split = self.dtype, self.tile.splits > 1
         result = torch.float32 if split else dtype
-        self.multiply.compile(dtype, torch.uint8, torch.int32, dtype, result, load=load)
+        self.multiply.compile(dtype, torch.uint8, torch.int32, *[dtype] * 3, result, load=load)
         if split:
             self.add.compile(torch.float32, dtype, dtype, load=load)
 
@@ -89,7 +91,7 @@ class Matmul:
         return True
 
     def bind(self, input_shape: Sequence[int]) -> Product:
-        """`product(input, packed, bias)` for inputs of this shape."""
+        """The product for inputs of this shape."""
         multiply, add, table, splits = self.multiply, self.add, self.table, self.tile.splits
         tokens, shape = math.prod(input_shape[:-1]), (*input_shape[:-1], self.rows)
         grid = (ceil_div(self.rows, self.tile.rows), ceil_div(tokens, self.tile.tokens), splits)
@@ -97,15 +99,16 @@ class Matmul:
         new_output = allocator(shape, self.dtype, self.device)
         new_parts = allocator((splits, *shape), torch.float32, self.device)
 
-        def product(input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        def product(input: Tensor, packed: Tensor, bias: Tensor | None, *thin: Tensor) -> Tensor:
             input, packed = aligned(input), aligned(packed)
+            narrow, up = map(aligned, thin) if thin else (input, input)  # unread without RANK
             bias = input if bias is None else aligned(bias)  # unread without BIAS
             if splits == 1:
                 output = new_output()
-                multiply.launch(grid, (input, packed, table, bias, output), tokens)
+                multiply.launch(grid, (input, packed, table, bias, narrow, up, output), tokens)
                 return output
             parts = new_parts()
-            multiply.launch(grid, (input, packed, table, bias, parts), tokens)
+            multiply.launch(grid, (input, packed, table, bias, narrow, up, parts), tokens)
             output = new_output()
             add.launch(sum_grid, (parts, bias, output), tokens)
             return output
@@ -115,12 +118,12 @@ class Matmul:
 
 @functools.cache
 def _plan(
-    fmt: RowFormat, rows: int, bias: bool, dtype: torch.dtype, device: torch.device
+    fmt: RowFormat, rows: int, bias: bool, dtype: torch.dtype, device: torch.device, rank: int
 ) -> list[tuple[int, Matmul]]:
     """Compile for every token count at once, so that a new count never stalls a run."""
     card = card_of(device)
     plan = [
-        (limit, Matmul(tile, card, fmt, rows, bias, dtype, device))
+        (limit, Matmul(tile, card, fmt, rows, bias, dtype, device, rank))
         for limit, tile in tiles_for(card, rows, fmt)
     ]
     # Failures wait for `builds`. Triton 3.6 would stay in this mode for good if it raised one.
@@ -142,9 +145,10 @@ def fused_linear(
     bias: bool,
     dtype: torch.dtype,
     device: torch.device,
+    rank: int = 0,
 ) -> Product | None:
     """The fused product, or None where dequantizing and calling cuBLAS is faster or must do."""
-    for limit, matmul in _plan(fmt, rows, bias, dtype, device):
+    for limit, matmul in _plan(fmt, rows, bias, dtype, device, rank):
         if math.prod(input_shape[:-1]) <= limit:
             return matmul.bind(input_shape) if matmul.builds else None
     return None

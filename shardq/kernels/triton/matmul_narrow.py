@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from shardq.kernels.triton.decode import decode_words, scale_pair
+from shardq.kernels.triton.matmul_wide import add_adapter
 from shardq.kernels.triton.ptx import load_word, pair_of, prefetch, prmt
 from shardq.kernels.triton.scales import E4M3, FLOAT16, offset_in, scale_in
 
@@ -49,6 +50,8 @@ def narrow_kernel(
     packed,
     table,
     bias,
+    narrow,
+    up,
     output,
     tokens,
     COLUMNS: tl.constexpr,
@@ -61,6 +64,7 @@ def narrow_kernel(
     OFFSETS_AT: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
+    RANK: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -160,6 +164,9 @@ def narrow_kernel(
 
     result = tl.sum(total, 0)
     out_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    if RANK:
+        own = token[None, :]
+        result = add_adapter(result, narrow, up, own, own < tokens, out_row, ROWS, RANK)
     if BIAS:
         result += tl.load(bias + out_row, out_row < ROWS, 0.0).to(tl.float32)
     stored = (token[None, :] < tokens) & (out_row < ROWS)

@@ -12,12 +12,24 @@ from shardq.kernels.triton.decode import decode_words, load_blocks, load_planes,
 from shardq.kernels.triton.ptx import finished, opaque, prmt
 
 
+@triton.jit
+def add_adapter(total, narrow, up, token, live, row, ROWS: tl.constexpr, RANK: tl.constexpr):
+    """`total + up @ narrow.T`, for a column of rows and a row of tokens."""
+    for first in range(0, RANK, 16):
+        rank = first + tl.arange(0, 16)
+        left = tl.load(up + row * RANK + rank[None, :], row < ROWS, 0.0)
+        total = tl.dot(left, tl.load(narrow + token * RANK + rank[:, None], live, 0.0), total)
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def wide_kernel(
     input,
     packed,
     table,
     bias,
+    narrow,
+    up,
     output,
     tokens,
     COLUMNS: tl.constexpr,
@@ -30,6 +42,7 @@ def wide_kernel(
     OFFSETS_AT: tl.constexpr,
     ROWS: tl.constexpr,
     BIAS: tl.constexpr,
+    RANK: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -66,8 +79,9 @@ def wide_kernel(
 
     token = tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
     depth = tl.arange(0, DEPTH)[:, None]
-    # Spare tokens repeat the last one: cheaper than a mask, and never stored.
-    inputs = input + tl.minimum(token, tokens - 1) * COLUMNS + depth
+    # Spare tokens are never stored. They repeat the real ones in turn, which is cheaper than a
+    # mask; many loads of one address would wait for each other.
+    inputs = input + token % tokens * COLUMNS + depth
     total = tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
 
     for turn in range(steps):
@@ -142,6 +156,9 @@ def wide_kernel(
             total = finished(total)
 
     out_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    if RANK:
+        is_first = (token < tokens) & (tl.program_id(2) == 0)
+        total = add_adapter(total, narrow, up, token, is_first, out_row, ROWS, RANK)
     if BIAS:
         total += tl.load(bias + out_row, out_row < ROWS, 0.0).to(tl.float32)
     target = output + (tl.program_id(2) * tokens + token) * ROWS + out_row

@@ -77,17 +77,19 @@ def _experts(
 ) -> Tensor:
     if spec.name in weights:
         return weights[spec.name](input, choices, shares.to(input.dtype))
-    assert spec.activation is not None
     dtype = compute_dtype(input)
     with autocast_off(input.device.type):
-        first, last = (
-            _stack(spec, f"{spec.name}.{name}", adapter, weights, dtype)
-            for name, adapter in zip(("gate_up_proj", "down_proj"), spec.adapters, strict=True)
-        )
-        layer = grouped.Experts(
-            first, spec.activation, last, "input" if spec.weighs_input else "middle"
-        )
+        layer = stacked_experts(spec, weights, dtype)
         return grouped.mix(layer, input.to(dtype), choices, shares).to(input.dtype)
+
+
+def stacked_experts(spec: Experts, weights: Weights, dtype: torch.dtype) -> grouped.Experts:
+    assert spec.activation is not None
+    first, last = (
+        _stack(spec, f"{spec.name}.{name}", adapter, weights, dtype)
+        for name, adapter in zip(("gate_up_proj", "down_proj"), spec.adapters, strict=True)
+    )
+    return grouped.Experts(first, spec.activation, last, "input" if spec.weighs_input else "middle")
 
 
 def _stack(

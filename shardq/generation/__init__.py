@@ -1,0 +1,1 @@
+"""Generating from described blocks: the scheduler, the KV cache, the runner and the sampler."""

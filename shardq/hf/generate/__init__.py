@@ -1,0 +1,1 @@
+"""`shardq.generate`, and `model.generate` after `optimize_`."""

@@ -1,0 +1,184 @@
+"""`model.generate` on the engine.
+
+transformers still merges the settings and checks them. Its `custom_generate` hands over the
+result, in place of decoding; if the engine cannot serve that, the call is made again as it was.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from shardq.generation.sampler import Sampling
+from shardq.generation.scheduler import Sample, samples_of
+from shardq.hf.generate.engine import Engine
+
+# Besides the fields of a GenerationConfig.
+_SERVED_ARGUMENTS = {"inputs", "input_ids", "attention_mask", "generation_config", "synced_gpus"}
+_SERVED_ARGUMENTS |= {"logits_processor", "stopping_criteria", "streamer", "trust_remote_code"}
+# The marks of images' tokens, which a tokenizer also returns for text.
+_MARKS = ("token_type_ids", "mm_token_type_ids")
+_WARPERS = {"TemperatureLogitsWarper": "temperature", "TopKLogitsWarper": "top_k"}
+_WARPERS |= {"TopPLogitsWarper": "top_p"}
+
+
+def use_engine_(base: Any) -> None:
+    is_stock = getattr(type(base), "generate", None) is transformers.GenerationMixin.generate
+    if is_stock and not getattr(vars(base).get("generate"), "_shardq_engine", False):
+        earlier = vars(base).get("generate")
+
+        # A method is pickled by its name, so an unpickled model has its stock one again.
+        @functools.wraps(type(base).generate)
+        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return _generate(self, earlier or MethodType(type(self).generate, self), args, kwargs)
+
+        generate._shardq_engine = True  # type: ignore[attr-defined]
+        base.generate = MethodType(generate, base)
+
+
+class _Request(NamedTuple):
+    ids: Tensor
+    real: Tensor  # On the host.
+    processors: Any
+    criteria: Any
+    config: Any
+
+
+def _hand_over(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> _Request:
+    mask = model_kwargs.get("attention_mask")
+    real = (torch.ones_like(input_ids) if mask is None else mask).bool().cpu()
+    return _Request(input_ids, real, logits_processor, stopping_criteria, generation_config)
+
+
+def _generate(base: Any, stock: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    engine, samples = Engine(base), []
+    given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+    with engine.ranks.together():
+        reason = _unserved_argument(base, given)
+        if reason is None:
+            request = stock(**given | {"streamer": None, "custom_generate": _hand_over})
+            reason = _unserved_setting(request)
+        if reason is None:
+            settings = _settings_of(request)
+            rows = zip(request.ids.tolist(), request.real.sum(1).tolist(), strict=True)
+            samples = samples_of([tuple(row[-count:]) for row, count in rows], settings)
+    if not engine.serves(samples, reason):
+        return stock(*args, **kwargs)
+    if settings.temperature:  # So that `torch.manual_seed` decides the draws.
+        seed = int(torch.randint(1 << 62, (), device=request.ids.device))
+        samples = samples_of([sample.prompt for sample in samples], settings._replace(seed=seed))
+    columns = _Columns(request, samples, given.get("streamer"))
+    engine.run(samples, settings, columns.catch_up)
+    return columns.finish()
+
+
+def _unserved_argument(base: Any, given: dict[str, Any]) -> str | None:
+    if base.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if given.get("cache_implementation") == "paged":
+        return "the call asks for transformers' own paged cache"
+    known = _SERVED_ARGUMENTS | vars(transformers.GenerationConfig()).keys()
+    for name, value in given.items():
+        is_text = name in _MARKS and torch.is_tensor(value) and not value.any()
+        if not (value is None or name in known or is_text):
+            return f"the call has {name}"
+    return "the call has logits_processor" if given.get("logits_processor") else None
+
+
+def _unserved_setting(request: _Request) -> str | None:
+    config, real = request.config, request.real
+    if (mode := config.get_generation_mode()) not in ("greedy_search", "sample"):
+        return f"the call asks for {mode.value.replace('_', ' ')}"
+    if config.return_dict_in_generate or config.cache_implementation == "quantized":
+        return "the call asks for more than tokens, or for a quantized cache"
+    for processor in request.processors:
+        if (name := type(processor).__name__) not in _WARPERS:
+            return f"the call or the model's generation config asks for a {name}"
+    if real.shape != request.ids.shape or not real.numel():
+        return "the call has no tokens, or a mask of another shape"
+    is_on_the_left = real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all()
+    return None if is_on_the_left else "the padding is not on the left"
+
+
+def _settings_of(request: _Request) -> Sampling:
+    names = {_WARPERS[type(processor).__name__]: processor for processor in request.processors}
+    chosen = {name: getattr(processor, name) for name, processor in names.items()}
+    if not request.config.do_sample:
+        chosen = {"temperature": 0}
+    elif chosen.get("top_p") == 0:  # transformers keeps one token at least.
+        chosen |= {"top_k": 1, "top_p": 1}
+    ends = (each.eos_token_id for each in request.criteria if _is(each, "EosTokenCriteria"))
+    stops = tuple(token for each in ends for token in each.flatten().tolist())
+    most = max(request.criteria.max_length - request.ids.shape[1], 1)
+    return Sampling(most, stop_tokens=stops, **chosen)
+
+
+def _is(criterion: Any, *names: str) -> bool:
+    return any(type(criterion) is getattr(transformers, name) for name in names)
+
+
+class _Columns:
+    """Streamers and stopping criteria take a token of every row at a time. Rows may run ahead."""
+
+    def __init__(self, request: _Request, samples: Sequence[Sample], streamer: Any) -> None:
+        self._ids, self._criteria = request.ids, request.criteria
+        self._samples, self._streamer = samples, streamer
+        is_plain = all(
+            _is(each, "MaxLengthCriteria", "EosTokenCriteria") for each in self._criteria
+        )
+        self._is_watched = streamer is not None or not is_plain
+        # With no stop token, transformers lets a finished row go on until all have finished.
+        self._pads = any(hasattr(each, "eos_token_id") for each in self._criteria)
+        ends, padding = request.config.eos_token_id, request.config.pad_token_id
+        self._padding = int(torch.as_tensor(ends or 0).flatten()[0] if padding is None else padding)
+        self._finished, self._count = [False] * len(samples), 0
+        if streamer is not None:
+            streamer.put(self._ids.cpu())
+
+    def catch_up(self) -> bool:
+        """Whether every row has finished."""
+        while self._is_watched and not all(self._finished):
+            column = [
+                [self._padding]
+                if is_over and self._pads
+                else sample.reply.tokens[self._count :][:1]
+                for sample, is_over in zip(self._samples, self._finished, strict=True)
+            ]
+            if not all(column):
+                break
+            self._ids, self._count = (
+                torch.cat([self._ids, self._ids.new_tensor(column)], 1),
+                self._count + 1,
+            )
+            if self._streamer is not None:
+                self._streamer.put(self._ids[:, -1].cpu())
+            for row in self._criteria(self._ids, None).nonzero().flatten().tolist():
+                self._finished[row] = True
+                self._samples[row].done |= self._pads
+        return all(self._finished)
+
+    def finish(self) -> Tensor:
+        self.catch_up()
+        if self._streamer is not None:
+            self._streamer.end()
+        if self._is_watched:
+            return self._ids
+        replies = [torch.tensor(sample.reply.tokens) for sample in self._samples]
+        return torch.cat(
+            [self._ids, pad_sequence(replies, True, self._padding).to(self._ids.device)], 1
+        )
