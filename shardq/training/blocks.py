@@ -24,6 +24,7 @@ from shardq.nn.block.forward import run
 from shardq.nn.block.sizes import sizes_of
 from shardq.nn.block.spec import Block, Weights
 from shardq.nn.lora import saving_decoded
+from shardq.nn.samples import Samples
 from shardq.training.budget import Budget, Headroom
 from shardq.training.gathers import Gathers
 from shardq.training.graphs import Graphs
@@ -121,6 +122,7 @@ class BlockRunner:
         spec, weights, hidden, context = arguments
         if not torch.is_grad_enabled():
             return run(*arguments)
+        assert isinstance(context.samples, Samples)
         keeps = self._begin(index, hidden, max(context.samples.longest, self.logit_rows))
         is_measuring = self.budget is not None and self.budget.is_measuring
         output, offloads = None, self.settings.activations == "offload"

@@ -28,6 +28,7 @@ from shardq.nn.block.forward import run
 from shardq.nn.block.spec import Adapter, Block, Weights
 from shardq.nn.lora import saving_decoded
 from shardq.nn.precision import compute_dtype
+from shardq.nn.samples import Samples
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.training import capture
 
@@ -82,7 +83,8 @@ class Call:
     def __init__(self, spec: Block, weights: Weights, hidden: Tensor, context: Context) -> None:
         self.spec, self.names, self.context = spec, tuple(weights), context
         self.fields = [name for name, x in context._asdict().items() if isinstance(x, Tensor)]
-        samples = context.samples
+        assert isinstance(context.samples, Samples)  # A graph cannot follow other `Sequences`.
+        self.samples = samples = context.samples
         self.inputs = [hidden, *samples[:2], *(getattr(context, name) for name in self.fields)]
         self.tensors = [*self.inputs, *weights.values()]
         settings = samples[2:], context.reports_logits, compute_dtype(hidden), *self.fields
@@ -97,7 +99,7 @@ class Call:
     def on(self, *tensors: Tensor) -> Output:
         """The same call on other tensors."""
         (hidden, cu_seqlens, firsts, *others), count = tensors, len(self.fields)
-        samples = self.context.samples._replace(cu_seqlens=cu_seqlens, firsts=firsts)
+        samples = self.samples._replace(cu_seqlens=cu_seqlens, firsts=firsts)
         fields: Any = dict(zip(self.fields, others, strict=False))
         context = self.context._replace(samples=samples, **fields)
         return run(self.spec, dict(zip(self.names, others[count:], strict=True)), hidden, context)
@@ -153,7 +155,7 @@ class Recording:
             return upstream, [*grads[:inputs], *flat]
 
         # Another count of tokens needs no new workspace, but cuDNN plans each length of row.
-        setting = call.spec, keeps, call.context.samples.length
+        setting = call.spec, keeps, call.samples.length
         with _capturable():
             if setting not in pool.rehearsed:
                 pool.rehearsed.add(setting)
