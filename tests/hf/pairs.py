@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import shardq
 from shardq._compat import transformers_internals
 from tests.checks import relative_error
-from tests.hf import tiny
+from tests.hf import families, tiny
 
 
 def build(device, kind="llama", adapter=None, dtype=torch.float32, **config):
@@ -32,6 +32,18 @@ def stock_twin(model):
 def pair(device, *args, settings=None, **kwargs):
     ours, stock = build(device, *args, **kwargs), stock_twin(build(device, *args, **kwargs))
     return shardq.optimize_(ours, **{"activations": "recompute", **(settings or {})}), stock
+
+
+def wrapped_pair(device, folder, name):
+    """Of a text model inside a vision wrapper."""
+
+    def load():
+        base = families.FAMILIES[name].model_class.from_pretrained(families.save(folder, name))
+        torch.manual_seed(0)
+        adapter = tiny.lora(target_modules=r".*language_model.*\.(q|o|up)_proj")
+        return tiny.perturb_(get_peft_model(shardq.quantize_(base.to(device)), adapter)).train()
+
+    return shardq.optimize_(load(), compile=False), stock_twin(load())
 
 
 def batch(device, kind="whole"):

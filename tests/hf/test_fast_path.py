@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from peft import get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
@@ -20,7 +19,7 @@ from shardq.nn import lora
 from shardq.training import blocks
 from tests.checks import relative_error, slow_on_cpu
 from tests.hf import families, tiny
-from tests.hf.pairs import assert_alike, batch, build, pair, run, stock_twin
+from tests.hf.pairs import assert_alike, batch, build, pair, run, stock_twin, wrapped_pair
 from tests.hf.table import BY_TYPE, CONFIGS
 
 pytestmark = pytest.mark.filterwarnings("error:shardq leaves")
@@ -138,13 +137,7 @@ def test_int8_reaches_every_family(device, name):
 
 @pytest.mark.parametrize("name", [*WRAPPED[:3], *map(slow_on_cpu, (*WRAPPED[3:], "qwen3_vl_moe"))])
 def test_inside_a_vision_wrapper(device, tmp_path, tokens, name):
-    def load():
-        base = families.FAMILIES[name].model_class.from_pretrained(families.save(tmp_path, name))
-        torch.manual_seed(0)
-        adapter = tiny.lora(target_modules=r".*language_model.*\.(q|o|up)_proj")
-        return tiny.perturb_(get_peft_model(shardq.quantize_(base.to(device)), adapter)).train()
-
-    ours, stock = shardq.optimize_(load(), compile=False), stock_twin(load())
+    ours, stock = wrapped_pair(device, tmp_path, name)
     assert_alike(ours, stock, batch(device, "right"))
     assert tokens == [21, 21]
     images = {**families.batch_of(name, device), "use_cache": False}

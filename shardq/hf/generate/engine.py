@@ -71,12 +71,13 @@ class Engine:
     def _obstacle(self, samples: Sequence[Sample]) -> str | None:
         if self._owner is None or self._base.config.is_encoder_decoder:
             return f"it has no entry for {self._base.config.model_type} models"
-        longest = max((len(sample.prompt) + sample.most for sample in samples), default=0)
         if reason := obstacles.of_model(self._model, self._base):
             return reason
         self._path = self._path or FastPath(self._owner, self._owner.layers, Products(False), None)
         with evaluating(self._base):
-            return self._path.obstacle() or obstacles.of_length(self._owner.config, longest)
+            return self._path.obstacle() or obstacles.of_length(
+                self._owner.config, _longest(samples)
+            )
 
     def run(
         self, samples: Sequence[Sample], settings: Sampling, on_step: Callable[[], Any]
@@ -126,13 +127,17 @@ class Engine:
                     "some blocks again for each token, which is much slower.",
                     stacklevel=1,
                 )
-            with forward.installed(cache.longest):
+            with forward.installed(min(_longest(samples) - 1, cache.longest)):
                 if in_step:
                     _run_in_step(runner, partial(idle_step, forward, cache), self.ranks, on_step)
                     return
                 with self.ranks.together():
                     while not on_step() and runner.has_work():
                         runner.step()
+
+
+def _longest(samples: Sequence[Sample]) -> int:
+    return max((len(sample.prompt) + sample.most for sample in samples), default=2)
 
 
 def _run_in_step(

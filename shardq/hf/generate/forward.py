@@ -137,10 +137,10 @@ class Forward:
         if layer_type not in self._tables:
             every = torch.arange(length, device=x.device).expand(*position_ids.shape[:-1], -1)
             given = compute(x, every, *[layer_type] * (layer_type is not None))
-            flat = (each[0].contiguous() for each in angles_of(self._path.family, given))
+            flat = (each[:1].contiguous() for each in angles_of(self._path.family, given))
             self._tables[layer_type] = list(flat)
-        # Only the blocks read the result, so it can have the form that they take.
-        return tuple(table[self._step.positions] for table in self._tables[layer_type])
+        # Only the blocks read the result, so it has each angle once, whatever the family.
+        return tuple(table[:, self._step.positions] for table in self._tables[layer_type])
 
     def _run_block(self, index: int, *args: Any, **kwargs: Any) -> Tensor:
         block, step = self._path.blocks[index], self._step
@@ -166,7 +166,7 @@ class Forward:
         kind, source, key, value = vars(attention).get("layer_type"), index, None, None
         if isinstance(spec.mixer, Attention) and spec.mixer.shared == "reads":
             source, key, value = self._shared[kind]
-        cos, sin = arguments["position_embeddings"]
+        cos, sin = (each[0] for each in arguments["position_embeddings"])
         growth = query_growth(self._path.family, config, attention)
         scales = None if growth is None else growth.scales(step.positions)
         return Context(Past(step, index, source), cos, sin, scales, None, layer_input, key, value)
