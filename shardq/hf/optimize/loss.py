@@ -90,6 +90,16 @@ def _is_packed(kwargs: dict[str, Any]) -> bool:
     return bool((positions.diff() != 1).any())
 
 
+def _at_targets(values_of: Any, hidden: Tensor, call: _Call) -> Tensor:
+    if hidden.shape[:-1].numel() != call.labels.numel():
+        raise ValueError(
+            f"The head got {tuple(hidden.shape[:-1])} positions, but the labels have shape "
+            f"{tuple(call.labels.shape)}. Give one label for each token."
+        )
+    sources, targets = call.sources.to(hidden.device), call.targets.to(hidden.device)
+    return values_of(hidden.flatten(0, -2).index_select(0, sources), targets)
+
+
 class _Call:
     """One forward, with the head and the loss function taken over."""
 
@@ -106,6 +116,7 @@ class _Call:
         # Found now, since it waits for the GPU, which has nothing queued yet.
         self.sources = (targets.flatten() != ignored).nonzero().flatten()
         self.targets = targets.flatten()[self.sources]
+        self.at_targets = _at_targets  # Context parallelism replaces it, to score its own tokens.
         self.values: list[Tensor] = []
         self.reworked: list[Tensor] = []  # The made-up logits, as the loss function got them.
 
@@ -125,17 +136,13 @@ class _Call:
 
     def _head(self, layer: Any, hidden: Tensor) -> Tensor:
         weight, bias = layer.weight, layer.bias
-        if hidden.shape[:-1].numel() != self.labels.numel():
-            raise ValueError(
-                f"The head got {tuple(hidden.shape[:-1])} positions, but the labels have shape "
-                f"{tuple(self.labels.shape)}. Give one label for each token."
-            )
-        sources, targets = self.sources.to(hidden.device), self.targets.to(hidden.device)
-        hidden = hidden.flatten(0, -2)
-        scored = hidden.index_select(0, sources)
         rows = trained_rows(layer) if isinstance(layer, TrainableTokensLayer) else None
-        logits = Logits(scored, weight, bias, self.rule, rows)
-        self.values.append((self.per_token or token_log_probs)(logits, targets))
+
+        def values_of(scored: Tensor, targets: Tensor) -> Tensor:
+            logits = Logits(scored, weight, bias, self.rule, rows)
+            return (self.per_token or token_log_probs)(logits, targets)
+
+        self.values.append(self.at_targets(values_of, hidden, self))
         ramp = torch.linspace(-1, 1, layer.out_features, device=hidden.device).view(1, 1, -1)
         self.made_up = self.reach * ramp**3
         trained = any(t is not None and t.requires_grad for t in (weight, bias, *(rows or ())))
