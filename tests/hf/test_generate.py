@@ -116,11 +116,10 @@ def test_text_inside_a_vision_wrapper(device, tmp_path, replays, kind):
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:shardq leaves layers")
-def test_other_adapters(device, adapter):
+def test_other_adapters(device, recwarn, steps, adapter):
     ours, stock = pair(device, "llama", adapter, attention_bias=True)
     assert_greedy_and_right(stock, PROMPTS, generate(ours, PROMPTS, temperature=0))
-    assert all(module.training for module in ours.modules())
+    assert steps and all(module.training for module in ours.modules())
 
 
 def test_it_uses_the_adapter_as_it_is_now(device):

@@ -157,8 +157,8 @@ def wide_kernel(
 
     out_row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     if RANK:
-        is_first = (token < tokens) & (tl.program_id(2) == 0)
-        total = add_adapter(total, narrow, up, token, is_first, out_row, ROWS, RANK)
+        live = token < tl.where(tl.program_id(2) == 0, tokens, 0)  # Only the first split adds it.
+        total = add_adapter(total, narrow, up, token, live, out_row, ROWS, RANK)
     if BIAS:
         total += tl.load(bias + out_row, out_row < ROWS, 0.0).to(tl.float32)
     target = output + (tl.program_id(2) * tokens + token) * ROWS + out_row
