@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor
 from shardq._compat import torch_internals, transformers_internals
 from shardq.hf import sharding, tree
 from shardq.hf.adapters import peft_models
+from shardq.hf.optimize import split
 from shardq.parallel import precision, shards
 from shardq.parallel.replicas import release
 
@@ -61,6 +62,12 @@ def hand_over(model: Any, compute: torch.dtype | None) -> None:
     """
     if not is_initialized():
         return
+    if (mesh := split.mesh_of(model)) is not None:
+        raise ValueError(
+            f"The model has context_parallel={mesh.size(1)}, so that many ranks must pass the same "
+            "batch, but Trainer and TRL give each rank its own. Leave context_parallel out, or "
+            "train with the shardq command or a loop of your own."
+        )
     _undo_casts_of_shards(model)
     state = AcceleratorState()
     if state.distributed_type != DistributedType.FSDP:

@@ -64,6 +64,7 @@ class Unpadding:
         places = kept.flatten().nonzero().flatten()
         self._real = len(places)
         fillers = rounded_count(self._real) - self._real if rounds else 0
+        self.count = self._real + fillers
         self._starts = torch.cat(
             [starts.flatten()[places], torch.arange(fillers, device="cpu") == 0]
         )
@@ -82,6 +83,12 @@ class Unpadding:
                 starts = (tokens - (tokens * starts).cummax(0).values) % chunk == 0
             self._samples[chunk] = samples_of(starts, self._device)
         return self._samples[chunk]
+
+    def places(self) -> Tensor:
+        """Each token's index among the batch's flattened positions."""
+        if self._places is None:
+            return torch.arange(self.count, device=self._device)
+        return self._places
 
     def unpad(self, padded: Tensor) -> Tensor:
         """`padded` may have one row that stands for all."""

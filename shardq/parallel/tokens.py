@@ -41,7 +41,7 @@ class _Trip(NamedTuple):
         return arrived
 
 
-class _Travel(torch.autograd.Function):
+class Travel(torch.autograd.Function):
     """It saves no tensor, so a block that ends with the way back does not repeat it in backward."""
 
     @staticmethod
@@ -63,12 +63,12 @@ def visit(
     # One message for both. Float32 holds an expert's number exactly.
     exact = torch.promote_types(weights.dtype, torch.float32)
     labels = torch.cat([weights.to(exact), choices.to(exact)], 1)
-    weights, choices = _Travel.apply(labels, trip.out, trip.back).chunk(2, 1)
-    tokens = _Travel.apply(tokens, trip.out, trip.back)
+    weights, choices = Travel.apply(labels, trip.out, trip.back).chunk(2, 1)
+    tokens = Travel.apply(tokens, trip.out, trip.back)
     own = own_experts(experts, group.size(), group.rank())
     choices = choices.detach().long() - own.start
     results = mix(tokens, choices.masked_fill(choices < 0, experts), weights, pairs)
-    return _Travel.apply(results, trip.back, trip.out)
+    return Travel.apply(results, trip.back, trip.out)
 
 
 def _plan(homes: Tensor, group: Any) -> tuple[_Trip, int]:

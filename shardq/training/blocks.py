@@ -31,6 +31,7 @@ from shardq.training.graphs import Graphs
 from shardq.training.offload import Offloader
 from shardq.training.pace import Pace
 from shardq.training.recording import Call
+from shardq.training.ulysses import Ulysses
 
 Activations = Literal["auto", "keep", "recompute", "offload"]
 # Beyond this many tokens, decoding a block's weights once more is under 1% of its time.
@@ -122,12 +123,13 @@ class BlockRunner:
         spec, weights, hidden, context = arguments
         if not torch.is_grad_enabled():
             return run(*arguments)
-        assert isinstance(context.samples, Samples)
+        assert isinstance(context.samples, Samples | Ulysses)
         keeps = self._begin(index, hidden, max(context.samples.longest, self.logit_rows))
         is_measuring = self.budget is not None and self.budget.is_measuring
         output, offloads = None, self.settings.activations == "offload"
         with self._offloader.saving(hidden) if offloads else nullcontext():
             wanted = self.settings.graphs or self._pace.host_is_slower(len(hidden))
+            wanted = wanted and isinstance(context.samples, Samples)  # No all-to-all is recorded.
             if self.graphs is not None and wanted and not (called or is_measuring):
                 call, is_gathered = Call(*arguments), self.gathers.unit_bytes > 0
                 output = self.graphs.run(index, call, keeps, is_gathered, self._headroom.fits)

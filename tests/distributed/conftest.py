@@ -26,7 +26,7 @@ SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_w
 QUICK_ON_CPU = {
     1: "test_fsdp.py|one_rank_is_not_sharded|load_train_and_export.qwen2|those_of_one_process.True",
     3: "test_(fsdp|checkpoint|state_dict|parallel|placements).py|tokens_travel|export.qwen2"
-    "|new_head|new_rows",
+    "|new_head|new_rows|context_parallel.*(adjoint|one_process.(gpt_oss|qwen3_5_text).$)",
     4: "hsdp|hybrid|2x2|between_meshes|integer_reshard",
 }
 

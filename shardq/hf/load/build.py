@@ -24,6 +24,7 @@ from shardq._compat import transformers_internals
 from shardq.hf import root, sharding, towers, tree
 from shardq.hf.adapters import lora_weights
 from shardq.hf.load import classes, packing
+from shardq.hf.optimize import split
 from shardq.parallel import devices, fsdp
 
 Filter = Callable[[nn.Module, str], bool]
@@ -38,6 +39,7 @@ def build(
     replicate_adapter: bool = False,
     mesh: DeviceMesh | None = None,
     expert_parallel: int = 1,
+    context_parallel: int = 1,
     dtype: torch.dtype | None = None,
     filter_fn: Filter | None = None,
     prepare_block: Callable[[Any], Any] | None = None,
@@ -82,6 +84,7 @@ def build(
     if mesh is not None and base is not model and not replicate_adapter:
         _keep_adapters_whole(base, aside, fsdp_options)
     sharding.arrange(model, blocks, fsdp_options, replicate_adapter, expert_parallel)
+    split.prepare_(base, mesh, context_parallel, expert_parallel)
     if isinstance(model, FSDPModule):
         _fit_methods(model, base)
         root.guard(model, base)

@@ -22,6 +22,7 @@ from shardq.hf.load.as_stored import as_stored, combined, stored_dtype
 from shardq.hf.load.blueprint import draw_up
 from shardq.hf.load.build import Filter, build, default_mesh
 from shardq.hf.load.fill import fill_
+from shardq.hf.optimize.api import optimize_, optimized_parts
 from shardq.kernels import ops
 from shardq.parallel import devices, fsdp, shards
 from shardq.quantize.batches import Calibration, read_batches
@@ -44,6 +45,7 @@ def from_pretrained(
     replicate_adapter: bool = False,
     mesh: DeviceMesh | None = None,
     expert_parallel: int = 1,
+    context_parallel: int = 1,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     seed: int = 0,
@@ -73,6 +75,8 @@ def from_pretrained(
             which makes small steps faster. One rank then runs without FSDP2.
         mesh: What to shard over; by default all ranks. Two dimensions give HSDP.
         expert_parallel: The number of ranks that each layer's experts are spread over.
+        context_parallel: The number of neighbouring ranks that pass the same batch, and split its
+            tokens. Above 1, the model has been through `optimize_`.
         dtype: The dtype of the computation and the dense weights; by default the checkpoint's.
         device: Where the model runs; by default this rank's GPU, if there is one.
         seed: Decides how the adapter and a new head start, which is the same on every mesh.
@@ -99,6 +103,7 @@ def from_pretrained(
         "peft_config": agreement.given(peft_config),
         "replicate_adapter": replicate_adapter,
         "expert_parallel": expert_parallel,
+        "context_parallel": context_parallel,
         "prepare_block": agreement.given(prepare_block),
         "fsdp_options": fsdp_options or None,
     }
@@ -144,6 +149,7 @@ def from_pretrained(
             replicate_adapter=replicate_adapter,
             mesh=mesh,
             expert_parallel=expert_parallel,
+            context_parallel=context_parallel,
             dtype=dtype,
             filter_fn=filter_fn,
             prepare_block=prepare_block,
@@ -168,7 +174,16 @@ def from_pretrained(
     if chosen.adapter:
         with _world.together():
             chosen.adapter.check_finite(model)
-    return model.eval()
+    model.eval()
+    if context_parallel > 1:
+        with _world.together():
+            summary = optimized_parts(optimize_(model)).fast_path
+            if summary.startswith("off"):
+                raise ValueError(
+                    f"context_parallel={context_parallel} needs shardq's fast path, which is "
+                    f"{summary}. Change that, or leave context_parallel out."
+                )
+    return model
 
 
 def _outline(model: Any) -> dict[str, Any]:

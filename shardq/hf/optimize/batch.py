@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardq._compat.transformers_internals import attention_name
 from shardq.hf.families.layers import Reader
 from shardq.hf.families.table import Family
+from shardq.hf.optimize.split import OwnTokens
 from shardq.nn.block.context import Context, Output
 from shardq.nn.block.spec import Attention, Block, DeltaRule, Weights
 from shardq.nn.samples import PLANNED_LENGTHS, Unpadding
@@ -45,12 +46,13 @@ class Batch:
             masked_out = _read_padding(real, scored, attention_name(config), family)
             computed, starts = real | masked_out, masked_out | (real & (real.cumsum(1) == 1))
         has_usual_size = not padded and shape[1] % PLANNED_LENGTHS == 0
-        self.tokens = Unpadding(computed, starts, rounds and not has_usual_size, device)
+        self.whole = Unpadding(computed, starts, rounds and not has_usual_size, device)
+        self.tokens: Unpadding | OwnTokens = self.whole  # Those that this rank computes.
         self.dropped = ~computed if padded else None
         self._attending = None
         if masked_out is not None and masked_out.any():
             attending = (~masked_out).to(device, non_blocking=True)
-            self._attending = self.tokens.unpad(attending)[:, None]
+            self._attending = self.whole.unpad(attending)[:, None]
         self._family, self._config, self._positions = family, config, kwargs.get("position_ids")
         self.reports_logits = is_asked("output_router_logits", kwargs, config)
         self.stays_flat = False  # Whether hidden states go from block to block without padding.
@@ -63,7 +65,7 @@ class Batch:
         mixer, embedded = spec.mixer, arguments.get("per_layer_input")
         context = Context(
             self.tokens.samples(None if isinstance(mixer, DeltaRule) else mixer.scores.chunk),
-            attending=self._attending,
+            attending=self._own(self._attending),
             layer_input=None if embedded is None else self.tokens.unpad(embedded),
             reports_logits=self.reports_logits,
         )
@@ -74,8 +76,19 @@ class Batch:
         key = value = None
         if isinstance(mixer, Attention) and mixer.shared == "reads":
             key, value = self._shared[kind]
-        scales = self._query_scales(block.self_attn, cos.device)
+        scales = self._own(self._query_scales(block.self_attn, cos.device))
         return context._replace(cos=cos, sin=sin, query_scales=scales, key=key, value=value)
+
+    def _own(self, flat: Tensor | None) -> Tensor | None:
+        """This rank's rows, of a tensor with one for each of the whole batch's tokens."""
+        if flat is not None and isinstance(self.tokens, OwnTokens):
+            return flat[self.tokens.split.own]
+        return flat
+
+    def padded(self, flat: Tensor) -> Tensor:
+        """This rank's tokens in the batch's own shape. If that is split, a collective."""
+        tokens = self.tokens
+        return tokens.gather(flat) if isinstance(tokens, OwnTokens) else tokens.pad(flat)
 
     def note(self, block: Any, output: Output) -> None:
         """Keep what later blocks need of this one."""
@@ -93,13 +106,13 @@ class Batch:
     def _query_scales(self, attention: Any, device: torch.device) -> Tensor | None:
         if (growth := query_growth(self._family, self._config, attention)) is None:
             return None
-        length = self.tokens.shape[1]
+        length = self.whole.shape[1]
         places = self._positions if self._family.query_growth == "by position" else None
         if places is None and length < growth.step:
             return None
         if places is None:
             places = torch.arange(length, device=device)[None]
-        return growth.scales(self.tokens.unpad(places))
+        return growth.scales(self.whole.unpad(places))
 
     def weights_of(self, reader: Reader) -> Weights:
         return call_foreign_parts(reader, self.tokens)

@@ -21,7 +21,7 @@ from shardq.hf import tree
 from shardq.hf.families import blocks
 from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import family_of
-from shardq.hf.optimize import probe
+from shardq.hf.optimize import probe, split
 from shardq.hf.optimize.batch import Batch, NeedsMask, is_asked
 from shardq.hf.optimize.calls import by_keyword, has_stock_forward
 from shardq.hf.optimize.experts import notes_of
@@ -53,6 +53,7 @@ class FastPath:
         found = probe.confirm(self.family, owner) if self.family else None
         self._classes: Any = found
         self._spread = next((module for module in owner.modules() if stays(module)), None)
+        self.context_mesh: Any = split.mesh_of(owner)
         self._unchecked, self._padding_is_read = _CHECKED_PASSES, False
         self.off = None if isinstance(found, set) else found or f"it has no entry for {kind} models"
 
@@ -105,8 +106,14 @@ class FastPath:
                 return reason
         return None
 
-    def begin(self, kwargs: dict[str, Any], scored: Tensor | None, rounds: bool) -> Batch | None:
-        """Put a call with no cache on the fast path, by changing its keywords, if it can be."""
+    def begin(
+        self, kwargs: dict[str, Any], scored: Tensor | None, rounds: bool, targets: Any = None
+    ) -> Batch | None:
+        """Put a call with no cache on the fast path, by changing its keywords, if it can be.
+
+        `targets` are the chunked loss's, if that is running.
+        """
+        rounds = rounds and self.context_mesh is None
         config, reason = self.owner.config if self.family else None, self.obstacle()
         if not reason and (kwargs.get("input_ids") is None) == (
             kwargs.get("inputs_embeds") is None
@@ -120,18 +127,44 @@ class FastPath:
             batch = None if reason else Batch(self.family, config, kwargs, scored, rounds)
         except NeedsMask as error:
             batch, reason = None, str(error)
+        if batch is not None:
+            batch.stays_flat = not self._looks_between_blocks(kwargs)
+        splits = self.context_mesh is not None and self._splits(batch, kwargs, (scored, targets))
         if not self._all_ranks_agree(batch is not None) and batch is not None:
             batch, reason = None, "another rank's batch is off it, and tokens travel between them"
         if batch is None:
             self._warn("this model's blocks to transformers", reason)  # type: ignore[arg-type]
             return None
-        batch.stays_flat = not self._looks_between_blocks(kwargs)
+        if splits:
+            batch.tokens = split.OwnTokens(batch.whole, self.context_mesh)
+            batch.tokens.cut_(kwargs)
         # transformers takes a mask of four dimensions as it is.
         kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
         kwargs[KEYWORD] = batch
         if "logits_to_keep" in kwargs:  # Gemma 4 would cut the tokens between two blocks.
             kwargs["logits_to_keep"] = 0
         return batch
+
+    def _splits(self, batch: Batch | None, kwargs: dict[str, Any], labels: Any) -> bool:
+        """Whether context parallelism can take the batch. A collective of all ranks."""
+        readers = (self.describe(index)[1] for index in range(len(self.blocks)))
+        if batch is None:
+            reason: str | None = "it is off the fast path"
+        elif not batch.stays_flat:
+            reason = "a hook, a wrapper, an image or output_hidden_states reads between the blocks"
+        else:
+            reasons = (split.obstacle(reader, batch.reports_logits) for reader in readers)
+            reason = next(filter(None, reasons), None)
+        if not split.group_agrees(self.context_mesh, kwargs, labels, reason is None):
+            self.warn_of_whole_batches(reason or "another rank cannot split it")
+            return False
+        return batch is not None and batch.whole.count >= self.context_mesh.size(1)
+
+    def warn_of_whole_batches(self, reason: str) -> None:
+        text = f"Despite context_parallel, each rank computes the whole batch, since {reason}."
+        if text not in self._said:
+            self._said.add(text)
+            warnings.warn(text, stacklevel=1)
 
     def _all_ranks_agree(self, is_fast: bool) -> bool:
         """Under expert parallelism, the two paths order backward's all-to-alls differently."""
@@ -179,10 +212,14 @@ class FastPath:
         if isinstance(spec.feed_forward, Mixture):
             _report_routing(block, spec.feed_forward, reader, output, batch)
         is_last = index == len(self.blocks) - 1
-        if batch.stays_flat and not is_last:
+        if (batch.stays_flat and not is_last) or batch.tokens is not batch.whole:
             return output.hidden[None]
-        padded = batch.tokens.pad(output.hidden)
-        may_be_read = is_last and batch.dropped is not None and not batch.loss_is_known
+        return self.restore(batch, output.hidden) if is_last else batch.padded(output.hidden)
+
+    def restore(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """The last hidden states, in the batch's own shape."""
+        padded = batch.padded(hidden)
+        may_be_read = batch.dropped is not None and not batch.loss_is_known
         if may_be_read and padded.requires_grad and self._unchecked:
             self._unchecked -= 1
             padded.register_hook(partial(self._check_padding, batch.dropped))
@@ -228,10 +265,10 @@ def _report_routing(
     """Tell those who would have heard it from the modules' calls, with the padding put back."""
     notes = notes_of(block.get_submodule(spec.experts.name))
     if notes is not None:
-        notes["choices"] = batch.tokens.pad(output.choices).flatten(0, 1)  # type: ignore[arg-type]
+        notes["choices"] = batch.padded(output.choices).flatten(0, 1)  # type: ignore[arg-type]
     if output.router_logits is None or spec.router.name in reader.called:
         return
-    logits = batch.tokens.pad(output.router_logits).flatten(0, 1)
+    logits = batch.padded(output.router_logits).flatten(0, 1)
     parent = block.get_submodule(spec.router.name.rpartition(".")[0])
     routers = block.get_submodule(spec.router.name).modules()
     for module in (*routers, *([] if parent is block else [parent])):

@@ -48,6 +48,8 @@ class Stack:
         """On `owner`, which runs the blocks, and on a vision wrapper that calls it."""
         if not hasattr(owner, "_shardq_stack"):
             owner.register_forward_pre_hook(_before_stack, with_kwargs=True)
+            if self.fast_path and self.fast_path.context_mesh is not None:
+                owner.register_forward_hook(_after_stack, with_kwargs=True, prepend=True)
             family = self.fast_path and self.fast_path.family
             wrapper = self.base.base_model
             if (
@@ -114,21 +116,40 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     kwargs = by_keyword(owner, args, kwargs)
     if isinstance(kwargs.get("attention_mask"), _UnbuiltMasks):
         kwargs["attention_mask"] = kwargs["attention_mask"].padding
-    if owner.training:
+    is_split = stack.fast_path is not None and stack.fast_path.context_mesh is not None
+    if owner.training or is_split:
         drop_default_cache(owner, kwargs)
     runner.gathers.prepare()
     # Weights that stay gathered within a step look new, but cannot have changed.
     if stack.watch and stack.products.is_training(owner) and not runner.gathers.held_over_bytes:
         stack.watch.forget_changed_weights()
-    batch = None
+    batch, call = None, loss.running if loss else None
     if stack.fast_path is not None and not _uses_cache(owner, kwargs):
         is_replayed = runner.graphs is not None and torch.is_grad_enabled()
         rounds = is_replayed and (runner.settings.graphs or torch.cuda.is_available())
-        batch = stack.fast_path.begin(kwargs, stack.scored(owner, kwargs), bool(rounds))
-    is_chunked = loss is not None and loss.running is not None
+        scored, targets = stack.scored(owner, kwargs), call and call.targets
+        batch = stack.fast_path.begin(kwargs, scored, bool(rounds), targets)
+    elif stack.fast_path is not None and is_split and torch.is_grad_enabled():
+        stack.fast_path.warn_of_whole_batches("the call has a cache")
+    is_chunked = call is not None
     runner.kind_of_pass = is_chunked, batch is not None
-    runner.logit_rows = 0 if batch is None or is_chunked else batch.tokens.shape.numel()
+    runner.logit_rows = 0 if batch is None or is_chunked else batch.whole.shape.numel()
     return (), kwargs
+
+
+def _after_stack(owner: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    """Gather what context parallelism has split, or leave that to the chunked loss."""
+    stack, batch = owner._shardq_stack, kwargs.get(KEYWORD)
+    if batch is None or batch.tokens is batch.whole:
+        return output
+    if stack.loss is not None and stack.loss.running is not None:
+        stack.loss.running.at_targets = batch.tokens.at_targets
+        return output
+    hidden = stack.fast_path.restore(batch, output[0].squeeze(0))
+    if isinstance(output, tuple):
+        return hidden, *output[1:]
+    output.last_hidden_state = hidden
+    return output
 
 
 def _uses_cache(owner: Any, kwargs: dict[str, Any]) -> bool:

@@ -24,7 +24,7 @@ Mixed = tuple[Tensor, Tensor | None, Tensor | None]
 _L2_EPSILON = 1e-6
 
 
-class _Whole(NamedTuple):
+class Whole(NamedTuple):
     """`Sequences` whose tokens are all in the batch."""
 
     samples: Samples
@@ -44,7 +44,7 @@ class _Whole(NamedTuple):
 
 
 def _sequences(context: Context) -> Sequences:
-    return _Whole(context.samples) if isinstance(context.samples, Samples) else context.samples
+    return Whole(context.samples) if isinstance(context.samples, Samples) else context.samples
 
 
 def mix(

@@ -1,0 +1,336 @@
+"""Context parallelism against one process with stock transformers and PEFT."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState
+from peft import get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+
+import shardq
+from shardq import NF4Tensor, _world
+from shardq.nn.loss import token_divergences, token_log_probs
+from shardq.parallel import shards
+from shardq.parallel.context import TokenSplit, even_ranges
+from shardq.training import blocks
+from tests.checks import relative_error
+from tests.hf import mixtures, pairs, table, tiny
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:Despite context_parallel"),
+    pytest.mark.filterwarnings("error:shardq leaves (this model|generation)"),
+]
+
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 9}
+_LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "factor": 4.0}
+CONFIGS = {
+    **table.CONFIGS,
+    # On two ranks, each has two heads of one key head and one head of another.
+    "llama uneven": {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3},
+    "gpt_oss one head": {
+        **table.CONFIGS["gpt_oss"],
+        **{"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64},
+    },
+    "qwen3_5_text one head": {
+        **table.CONFIGS["qwen3_5_text"],
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1},
+    },
+    "phi3 long rope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 9},
+}
+QUICK = ("llama uneven", "gpt_oss", "qwen3_5_text", "gemma4_text", "llama4_text", "phi3 long rope")
+QUICK += ("qwen3_5_text one head",)
+
+
+@pytest.fixture(autouse=True)
+def _several_ranks(world):
+    if world.size == 1:
+        pytest.skip("a batch is split between ranks")
+
+
+@pytest.fixture
+def tokens_computed(monkeypatch):
+    """How many tokens this rank has given to each block."""
+    counts, run = [], blocks.run
+
+    def counting(spec, weights, hidden, *args, **kwargs):
+        counts.append(len(hidden))
+        return run(spec, weights, hidden, *args, **kwargs)
+
+    monkeypatch.setattr(blocks, "run", counting)
+    return counts
+
+
+def saved(path, name="llama"):
+    folder, fields = path / name, {**tiny.FAMILIES["llama"], **CONFIGS[name]}
+    with _world.together():
+        if _world.rank() == 0 and not folder.exists():
+            torch.manual_seed(0)
+            config = AutoConfig.for_model(name.split()[0], initializer_range=0.1, **fields)
+            model = AutoModelForCausalLM.from_config(config)
+            for parameter in model.parameters():
+                parameter.data += 0.05 * torch.randn_like(parameter)
+            model.save_pretrained(folder)
+    return folder
+
+
+def load(path, name="llama", degree=None, adapter=None, **keywords):
+    attention = CONFIGS[name].get("attn_implementation")
+    model = shardq.from_pretrained(
+        saved(path, name),
+        peft_config=adapter or tiny.lora(),
+        context_parallel=degree or _world.size(),
+        attn_implementation=attention,
+        **keywords,
+    )
+    return tiny.perturb_(model).train()
+
+
+def twin_of(model, path, device, name="llama"):
+    base = tiny.decode_(tiny.loaded_whole(path / name, device))
+    base.set_attn_implementation(model.config._attn_implementation)
+    twin, values = get_peft_model(base, model.peft_config["default"]), tiny.contents(model)
+    for key, parameter in twin.named_parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(values[key])
+    return pairs.stock_twin(twin).train()
+
+
+def gradients(model):
+    trained = sorted((n, p) for n, p in model.named_parameters() if p.requires_grad)
+    grads = torch.cat([shards.whole(p.grad).flatten() for _, p in trained])
+    model.zero_grad()
+    return grads
+
+
+def assert_alike(model, twin, batches, loss_of=lambda m, inputs: m(**inputs).loss, bound=1e-4):
+    """`batches` has one for each group of ranks."""
+    losses = torch.stack([loss_of(twin, inputs) for inputs in batches])
+    losses.mean().backward()
+    own = _world.rank() * len(batches) // _world.size()
+    loss = loss_of(model, batches[own])
+    loss.backward()
+    assert loss.item() == pytest.approx(losses[own].item(), rel=bound)
+    assert relative_error(gradients(model), gradients(twin)) < bound
+
+
+def one_row(device, length, labelled=slice(None)):
+    ids = (torch.arange(length, device=device)[None] * 7 + length) % 98 + 3
+    labels = torch.full_like(ids, -100)
+    labels[:, labelled] = ids[:, labelled]
+    return {"input_ids": ids, "labels": labels, "use_cache": False}
+
+
+def test_the_exchanges_are_each_others_adjoint(world):
+    counts = [rank + 1 for rank in range(world.size)]
+    split = TokenSplit(dist.group.WORLD, counts)
+    heads = [range(3), *(range(1, 1 + rank % 2) for rank in range(1, world.size))]
+    whole = torch.arange(sum(counts) * 6.0, device=world.device).view(-1, 3, 2)
+    own = whole[split.own].clone().requires_grad_()
+    by_heads = split.to_heads(own, heads)
+    assert by_heads.equal(whole[:, heads[world.rank]])
+    by_heads.backward(by_heads.detach())
+    holders = whole.new_tensor([sum(head in theirs for theirs in heads) for head in range(3)])
+    assert own.grad.equal(own * holders[:, None])
+    assert split.to_tokens(by_heads, heads).equal(own.grad)
+    assert split.gather(own).equal(whole)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CONFIGS]
+)
+def test_loss_and_gradients_are_those_of_one_process(name, world, shared_path, tokens_computed):
+    model, device = load(shared_path, name), world.device
+    packed = [p for p in model.parameters() if isinstance(shards.local(p), NF4Tensor)]
+    assert packed and all(isinstance(weight, DTensor) for weight in packed)
+    twin = twin_of(model, shared_path, device, name)
+    # The last has fewer tokens on a rank than the convolution looks back.
+    for inputs in (one_row(device, 23, slice(-3, None)), one_row(device, world.size + 1)):
+        tokens_computed.clear()
+        assert_alike(model, twin, [inputs])
+        count = inputs["input_ids"].numel()
+        assert tokens_computed[-1] == len(even_ranges(count, world.size)[world.rank])
+    for kind in ("right", "left"):
+        assert_alike(model, twin, [pairs.batch(device, kind)])
+
+    # Three packed samples, of which the second crosses the ranks. The twin takes each alone.
+    samples = [one_row(device, length, slice(1, None)) for length in (4, 13, 5)]
+    joined = {key: torch.cat([s[key] for s in samples], 1) for key in ("input_ids", "labels")}
+    positions = torch.cat([torch.arange(s["labels"].numel(), device=device) for s in samples])
+
+    def loss_of(each, _):
+        if each is model:
+            return model(**joined, position_ids=positions[None], num_items_in_batch=19).loss
+        return sum(twin(**sample, num_items_in_batch=19).loss for sample in samples)
+
+    if name.startswith(("phi3 long", "llama4")):  # These depend on the length of the whole row.
+        assert_alike(
+            model, twin, [pairs.batch(device, "packed")] if "phi3" in name else samples[1:2]
+        )
+    else:
+        assert_alike(model, twin, [None], loss_of)
+
+
+def test_whole_logits_and_hidden_states_keep_the_batchs_shape(world, shared_path, tokens_computed):
+    model = load(shared_path, replicate_adapter=True)
+    twin, inputs = twin_of(model, shared_path, world.device), pairs.batch(world.device, "right")
+    real, _ = inputs["attention_mask"].bool(), inputs.pop("labels")
+    assert_alike(model, twin, [inputs], lambda m, x: m(**x).logits[real].square().mean())
+
+    def of_backbone(each, inputs):
+        return each.get_base_model().model(**inputs, return_dict=False)[0][real].sin().mean()
+
+    assert_alike(model, twin, [inputs], of_backbone)
+    tiny.assert_same_logits(model, twin, world.device)
+    assert max(tokens_computed) <= 24 // world.size
+
+
+def test_per_token_values_come_back_whole_and_a_teacher_lines_up(world, shared_path):
+    model, teacher = load(shared_path), load(shared_path, "qwen3", replicate_adapter=True)
+    twin = twin_of(model, shared_path, world.device)
+    inputs, taught = one_row(world.device, 21, slice(14, None)), []
+    weights = torch.linspace(-1, 2, 7, device=world.device)
+
+    def note(logits, targets):
+        taught.append(logits)
+        return token_log_probs(logits, targets)
+
+    def loss_of(each, inputs):
+        if each is twin:
+            p, q = (m(**inputs).logits[0, 13:-1].log_softmax(1) for m in (teacher_twin, twin))
+            return (p.exp() * (p - q)).sum(1) @ weights
+        with torch.no_grad():
+            teacher(**inputs, per_token=note)
+        teacher.get_output_embeddings().unshard()
+        per_token = lambda logits, _: token_divergences(logits, taught[0], False)  # noqa: E731
+        return model(**inputs, per_token=per_token).logits @ weights
+
+    teacher_twin = twin_of(teacher, shared_path, world.device, "qwen3")
+    assert_alike(model, twin, [inputs], loss_of)
+    assert _world.gather(len(taught[0].hidden))[0] == 0
+
+
+@pytest.mark.parametrize("activations", ["keep", "offload"])
+def test_trained_ends_sinks_and_dora(activations, world, shared_path):
+    name = "gpt_oss one head"
+    adapter = tiny.lora(target_modules=["q_proj"], modules_to_save=["lm_head", "embed_tokens"])
+    adapter.use_dora = activations == "keep"
+    model = load(shared_path, name, adapter=adapter, replicate_adapter=True)
+    twin = twin_of(
+        shardq.optimize_(model, activations=activations), shared_path, world.device, name
+    )
+    for each in (model, twin):
+        each.get_base_model().model.layers[0].self_attn.sinks.requires_grad_()
+    assert_alike(model, twin, [one_row(world.device, 17, slice(-2, None))])
+
+
+def test_int8_rounds_as_it_does_without_the_split(world, shared_path):
+    split, whole = (
+        shardq.optimize_(load(shared_path, degree=degree), compute="int8")
+        for degree in (world.size, 1)
+    )
+    inputs = pairs.batch(world.device, "packed")
+    assert_alike(split, whole, [inputs], bound=5e-3)
+    rounded = split(**inputs).loss.item()
+    assert abs(shardq.optimize_(split)(**inputs).loss.item() - rounded) > 1e-5
+
+
+def test_with_expert_parallelism_and_the_routers_loss(world, shared_path):
+    name = "qwen3_moe"
+    adapter = mixtures.lora(target_parameters=[*mixtures.STACKS, "mlp.gate.weight"])
+    model = load(shared_path, name, adapter=adapter, expert_parallel=world.size)
+    twin, inputs = (
+        twin_of(model, shared_path, world.device, name),
+        pairs.batch(world.device, "right"),
+    )
+    inputs["output_router_logits"] = True
+    assert_alike(model, twin, [inputs])
+    assert_alike(model, twin, [inputs], lambda m, x: (y := m(**x)).aux_loss + 0 * y.loss)
+
+
+@pytest.mark.parametrize(("degree", "experts"), [(2, 1), (4, 2), (2, 2)])
+def test_with_hsdp(degree, experts, world, shared_path):
+    if world.size != 4:
+        pytest.skip("needs a 2 x 2 mesh")
+    name, names = "mixtral" if experts > 1 else "llama", ("replicate", "shard")
+    mesh = init_device_mesh(world.device.type, (2, 2), mesh_dim_names=names)
+    model = load(shared_path, name, degree, mesh=mesh, expert_parallel=experts)
+    batches = [one_row(world.device, 11 + 6 * group) for group in range(4 // degree)]
+    assert_alike(model, twin_of(model, shared_path, world.device, name), batches)
+    if degree == 2:  # The first group agrees, and has to stop all the same.
+        with pytest.raises(ValueError, match="2 and 3 differ in input_ids"):
+            model(**one_row(world.device, 9 + (world.rank == 3)))
+
+
+def test_a_checkpoint_resumes_with_another_degree(world, shared_path):
+    model, other = load(shared_path), load(shared_path, degree=1, seed=1)
+    shardq.save_checkpoint(shared_path / "checkpoint", model)
+    shardq.load_checkpoint(shared_path / "checkpoint", other)
+    assert_alike(model, other, [one_row(world.device, 15)])
+
+
+@pytest.mark.parametrize("name", ["input_ids", "labels", "attention_mask", "position_ids"])
+def test_ranks_that_pass_different_batches_all_get_an_error(name, world, shared_path):
+    model = load(shared_path)
+    inputs = pairs.batch(world.device, "packed" if name == "position_ids" else "right")
+    changed = {**inputs, name: inputs[name].clone()}
+    changed[name][0, -1] -= int(world.rank == 1)
+    with pytest.raises(ValueError, match=f"must pass the same batch, but 0 and 1 differ in {name}"):
+        model(**changed)
+    assert_alike(model, twin_of(model, shared_path, world.device), [inputs])
+
+
+def test_a_batch_that_cannot_be_split_says_so_and_is_right(world, shared_path):
+    model = load(shared_path)
+    twin, whole = twin_of(model, shared_path, world.device), pairs.batch(world.device)
+    for inputs, reason in [
+        (pairs.batch(world.device, "gap"), "it is off the fast path"),
+        (whole | {"output_hidden_states": True}, "output_hidden_states"),
+        (whole | {"use_cache": True}, "the call has a cache"),
+    ]:
+        with pytest.warns(UserWarning) as said:
+            assert_alike(model, twin, [inputs])
+        assert any("Despite" in str(w.message) and reason in str(w.message) for w in said)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    if world.rank == 1:
+        layer.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning) as said:
+        assert_alike(model, twin, [whole])
+    assert any("Despite" in str(warning.message) for warning in said)
+
+
+def test_each_rank_generates_from_its_own_prompts(world, shared_path):
+    model = load(shared_path).eval()
+    twin, ids = (
+        twin_of(model, shared_path, world.device).eval(),
+        one_row(world.device, 5 + world.rank),
+    )
+    settings = {"input_ids": ids["input_ids"], "max_new_tokens": 4, "eos_token_id": None}
+    expected = twin.generate(**settings)
+    assert model.generate(**settings).equal(expected)
+    prompts = ids["input_ids"].tolist()
+    (reply,) = shardq.generate(model, prompts, max_new_tokens=4, temperature=0, stop_tokens=[])
+    assert list(reply.tokens) == expected[0, -4:].tolist()
+    assert_alike(model.train(), twin.train(), [one_row(world.device, 12)])
+
+
+def test_what_cannot_be_split_is_refused_on_every_rank(world, shared_path):
+    with pytest.raises(ValueError, match=f"must divide the job's {world.size} rank"):
+        load(shared_path, degree=5)
+    with pytest.raises(ValueError, match="The ranks differ in from_pretrained: context_parallel"):
+        load(shared_path, degree=1 if world.rank else world.size)
+    with _world.together():
+        if world.rank == 0:
+            tiny.save(shared_path / "gpt2", "gpt2")
+    with pytest.raises(ValueError, match="GPT2LMHeadModel is not"):
+        shardq.from_pretrained(shared_path / "gpt2", context_parallel=world.size)
+
+
+def test_trainer_is_refused_before_the_first_step(world, shared_path):
+    arguments = TrainingArguments(str(shared_path / "out"), use_cpu=world.device.type == "cpu")
+    try:
+        with pytest.raises(ValueError, match="Trainer and TRL give each rank its own"):
+            Trainer(load(shared_path), arguments)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
