@@ -52,6 +52,7 @@ class Load:
 
 class Contender:
     model: Any
+    probed_lengths = 16384, 24576  # The longest sample is extrapolated from these.
 
     def prepare(self, load: Load) -> Callable[[], float]:
         """A function that takes one optimizer step and returns its loss."""
@@ -127,8 +128,9 @@ class Contender:
         """The longest sample that trains under a cap: extrapolated, then lowered until it runs."""
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(gib * GIB / total)
-        low, high = (self.measure(Load(1, n, activations), 1, 1)["GiB"] for n in (16384, 24576))
-        length = int(24576 + 8192 * (0.98 * gib - high) / (high - low))
+        short, long = self.probed_lengths
+        low, high = (self.measure(Load(1, n, activations), 1, 1)["GiB"] for n in (short, long))
+        length = int(long + (long - short) * (0.98 * gib - high) / (high - low))
         while True:
             length = length // 1024 * 1024
             try:
@@ -202,6 +204,8 @@ def _wait_for(folder: Path) -> str:
 
 class Shardq(Loop):
     """The README's snippet. With more `ranks` than one, as the first of a simulated world."""
+
+    probed_lengths = 65536, 98304  # In tiles.
 
     def __init__(self, folder: Path, ranks: int = 1, table: str = "nf4") -> None:
         import shardq

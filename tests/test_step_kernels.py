@@ -1,5 +1,7 @@
 """The training step's Triton kernels against their references; interpreted without a GPU."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -118,6 +120,12 @@ def test_int8_product(device, dtype, tokens, outputs, inputs, rank, card):
     reference.int8_product(*operands, thin if rank else None, outs[1, :-1])
     assert_close(*outs[:, :-1])
     assert (outs[0, -1] == 7).all()
+
+
+def test_int8_product_cuts_what_32_bits_cannot_index(device, dtype, monkeypatch):
+    module = importlib.import_module("shardq.kernels.triton.step.int8_product")
+    monkeypatch.setattr(module, "MOST_THIN_VALUES", 128 * 16)
+    test_int8_product(device, dtype, 300, 64, 64, 16, None)
 
 
 @pytest.mark.parametrize(("width", "offset"), [(4096, 0.0), (70, 1.0)])

@@ -31,6 +31,7 @@ from shardq.training.graphs import Graphs
 from shardq.training.offload import Offloader
 from shardq.training.pace import Pace
 from shardq.training.recording import Call
+from shardq.training.tiles import by_tiles
 from shardq.training.ulysses import Ulysses
 
 Activations = Literal["auto", "keep", "recompute", "offload"]
@@ -117,12 +118,21 @@ class BlockRunner:
         self.logit_rows = 0  # Whole logits have a row for the padding too, unlike the blocks.
 
     def run_described(
-        self, index: int, arguments: tuple[Block, Weights, Tensor, Context], called: list[nn.Module]
+        self,
+        index: int,
+        arguments: tuple[Block, Weights, Tensor, Context],
+        called: list[nn.Module],
+        tiles: int = 1,
     ) -> Output:
-        """`run(*arguments)`. `called` are the modules of the block's foreign parts."""
+        """`run(*arguments)`, in so many `tiles` of tokens unless the block keeps its activations.
+
+        `called` are the modules of the block's foreign parts.
+        """
         spec, weights, hidden, context = arguments
+        recomputed = partial(self._checkpoint, called=called, tensors=weights.values())
+        tiled = partial(by_tiles, tiles, recomputed) if tiles > 1 else None
         if not torch.is_grad_enabled():
-            return run(*arguments)
+            return run(*arguments, tiled)
         assert isinstance(context.samples, Samples | Ulysses)
         keeps = self._begin(index, hidden, max(context.samples.longest, self.logit_rows))
         is_measuring = self.budget is not None and self.budget.is_measuring
@@ -136,10 +146,14 @@ class BlockRunner:
             if output is None and keeps:
                 output = run(*arguments)
             elif output is None:
-                function = partial(run, spec, weights, context=context)
-                if not (offloads or is_measuring) and self._has_room_for_decoded(spec, hidden):
+                function = partial(run, spec, weights, context=context, by_tiles=tiled)
+                if tiled and self.budget is not None:
+                    sizes, each = sizes_of(spec), len(hidden) * hidden.element_size()
+                    self.budget.expect(sizes.saved * each, (sizes.working - sizes.saved) * each)
+                is_lean = offloads or is_measuring or tiled
+                if not is_lean and self._has_room_for_decoded(spec, hidden):
                     function = saving_decoded()(function)  # type: ignore[assignment]
-                output = self._checkpoint(function, [hidden], called, weights.values())
+                output = recomputed(function, [hidden])
         self._end(index, hidden, output.hidden)
         return output
 
@@ -189,7 +203,7 @@ class BlockRunner:
         first.register_hook(_Replaying([block], (), None).insist)
         return output
 
-    def _checkpoint(self, function: Any, args: list[Any], called: Any, tensors: Any) -> Any:
+    def _checkpoint(self, function: Any, args: Sequence[Any], called: Any, tensors: Any) -> Any:
         weighing = self.budget.weighing() if self.budget else nullcontext()
         contexts = nullcontext(), _Replaying(called, tensors, weighing)
         return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts)

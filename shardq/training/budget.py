@@ -1,8 +1,8 @@
 """Deciding how many blocks keep their activations and gathered weights.
 
-Nothing is predicted from the architecture. A pass, from a forward to the end of its backward, that
-is larger than any before it recomputes every block and is measured: its peak, and what one block
-saves. Later passes that are no larger spend the memory that is free beyond that peak.
+A pass, from a forward to the end of its backward, that is larger than any before it recomputes
+every block and is measured: its peak, and what one block saves. Later passes that are no larger
+spend the memory that is free beyond that peak.
 """
 
 from __future__ import annotations
@@ -89,6 +89,7 @@ class _Pass:
     earlier_peak: int
     working: int = 0  # The most that it needed on top of `start`.
     block: int = 0  # What one block saves for backward.
+    unseen: int = 0  # What the backward of a kept block needs beyond `working`.
 
 
 class _Weighing:
@@ -125,7 +126,7 @@ class Budget:
         kept = held = 0
         if known:
             like = min(known, key=lambda measured: measured.tokens)
-            room = gauge.usable() - pooled_bytes - gauge.allocated() - like.working
+            room = gauge.usable() - pooled_bytes - gauge.allocated() - like.working - like.unseen
             room += self._gathers.held_over_bytes
             block = max(like.block * tokens / like.tokens, 1)
             kept = min(max(int(room / block), 0), self._blocks)
@@ -143,6 +144,15 @@ class Budget:
     @property
     def is_measuring(self) -> bool:
         return self._measuring is not None
+
+    def expect(self, block: int, unseen: int) -> None:
+        """A block in tiles never holds what it would if it were kept, so that is estimated."""
+        if self._measuring is not None and not self._is_later:
+            measured = self._measuring
+            measured.block, measured.unseen = (
+                max(measured.block, block),
+                max(measured.unseen, unseen),
+            )
 
     def weighing(self) -> Any:
         """A context for a block's recomputation."""

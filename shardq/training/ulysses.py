@@ -45,7 +45,9 @@ class Ulysses(NamedTuple):
         own = heads[self.split.rank]
         sinks = None if sinks is None else sinks[own.start : own.stop]
         attend: Callable[..., Tensor] = Whole(self.samples).attend if own else _idle
-        return self.split.to_tokens(attend(query, key, value, scores, sinks).to(dtype), heads)
+        output = attend(query, key, value, scores, sinks).to(dtype)
+        del query, key, value  # Groups of heads have saved copies of their own.
+        return self.split.to_tokens(output, heads)
 
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor
@@ -53,7 +55,9 @@ class Ulysses(NamedTuple):
         heads = even_ranges(value.shape[1], len(self.split.counts))
         *others, query, key = self._to_heads(heads, [value, log_decay, strength], [query, key])
         rule: Callable[..., Tensor] = Whole(self.samples).delta_rule if query.numel() else _idle
-        return self.split.to_tokens(rule(query, key, *others).to(value.dtype), heads)
+        output = rule(query, key, *others).to(value.dtype)
+        del query, key, others
+        return self.split.to_tokens(output, heads)
 
     def convolve(self, input: Tensor, weight: Tensor) -> Tensor:
         """It looks back only a few tokens, so only each rank's last ones travel."""

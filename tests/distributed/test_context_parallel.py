@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArgu
 
 import shardq
 from shardq import NF4Tensor, _world
+from shardq.hf.families.blocks import specs_of
+from shardq.nn.block import sizes
 from shardq.nn.loss import token_divergences, token_log_probs
 from shardq.parallel import shards
 from shardq.parallel.context import TokenSplit, even_ranges
@@ -261,6 +263,45 @@ def test_with_hsdp(degree, experts, world, shared_path):
     if degree == 2:  # The first group agrees, and has to stop all the same.
         with pytest.raises(ValueError, match="2 and 3 differ in input_ids"):
             model(**one_row(world.device, 9 + (world.rank == 3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "degree", "experts"),
+    [("qwen3_5_moe_text", None, 1), ("mixtral", 1, 2), ("mixtral", 2, 2)],
+    ids=["alone", "experts hsdp", "both hsdp"],
+)
+def test_long_batches_in_tiles(name, degree, experts, world, shared_path, monkeypatch):
+    """Ranks whose experts exchange tokens must take as many tiles, whatever their lengths."""
+    if world.size % experts:
+        pytest.skip("needs pairs of ranks")
+    for limit, value in (("LONG_TOKENS", 6), ("TILE_TOKENS", 3), ("GROUP_VALUES", 1)):
+        monkeypatch.setattr(sizes, limit, value)
+    counts, by_tiles = set(), blocks.by_tiles
+    monkeypatch.setattr(blocks, "by_tiles", lambda n, *rest: counts.add(n) or by_tiles(n, *rest))
+    model = load(shared_path, name, degree, expert_parallel=experts)
+    shardq.optimize_(model, activations="offload")
+    lengths = (31, 5, 17, 9)[: world.size // (degree or world.size)]
+    batches = [one_row(world.device, length) for length in lengths]
+    assert_alike(model, twin_of(model, shared_path, world.device, name), batches)
+    assert _world.gather(min(counts, default=1))[1] > 1
+
+
+def test_the_bytes_sent_are_those_that_the_plan_counts(world, shared_path, monkeypatch):
+    if 4 % world.size:
+        pytest.skip("the plan is for heads that the ranks divide")
+    model, inputs, sent = load(shared_path), one_row(world.device, 24), []
+    exchange = dist.all_to_all_single
+
+    def counting(output, input, received, sizes, group):
+        sent.append(sum(sizes) - sizes[world.rank])
+        exchange(output, input, received, sizes, group)
+
+    model(**inputs)  # The first call also probes the loss.
+    monkeypatch.setattr(dist, "all_to_all_single", counting)
+    shardq.optimize_(model, activations="recompute")(**inputs).loss.backward()
+    specs = specs_of(model.get_base_model())
+    planned = 3 * sum(sizes.sent_values(spec, 24 // world.size, world.size) for spec in specs)
+    assert planned < sum(sent) <= planned + 2 * 24  # And the targets' values, both ways.
 
 
 def test_a_checkpoint_resumes_with_another_degree(world, shared_path):

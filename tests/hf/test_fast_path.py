@@ -34,10 +34,10 @@ def tokens(monkeypatch):
     """How many tokens each described block is given."""
     counts, run_described = [], blocks.BlockRunner.run_described
 
-    def counted(runner, index, arguments, called):
+    def counted(runner, index, arguments, *others):
         if torch.is_grad_enabled():  # The loss probes the model with two tokens, once.
             counts.append(len(arguments[2]))
-        return run_described(runner, index, arguments, called)
+        return run_described(runner, index, arguments, *others)
 
     monkeypatch.setattr(blocks.BlockRunner, "run_described", counted)
     return counts

@@ -56,6 +56,7 @@ class Batch:
         self._family, self._config, self._positions = family, config, kwargs.get("position_ids")
         self.reports_logits = is_asked("output_router_logits", kwargs, config)
         self.stays_flat = False  # Whether hidden states go from block to block without padding.
+        self.tiles = 1
         self.loss_is_known = scored is not None
         self._angles: dict[Any, tuple[Any, tuple[Tensor, ...]]] = {}
         self._shared: dict[Any, tuple[Any, Any]] = {}

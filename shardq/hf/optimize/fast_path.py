@@ -26,6 +26,7 @@ from shardq.hf.optimize.batch import Batch, NeedsMask, is_asked
 from shardq.hf.optimize.calls import by_keyword, has_stock_forward
 from shardq.hf.optimize.experts import notes_of
 from shardq.hf.optimize.linears import Products
+from shardq.nn.block import sizes
 from shardq.nn.block.context import Output
 from shardq.nn.block.spec import Block, Mixture, Weights, products_of
 from shardq.parallel.experts import stays
@@ -68,9 +69,12 @@ class FastPath:
         return f"all {len(readers)} blocks" + (f", but not their {names}" if names else "")
 
     def _warn(self, what: str, reason: str) -> None:
-        if reason not in self._said:
-            self._said.add(reason)
-            warnings.warn(f"shardq leaves {what}, off its fast path: {reason}.", stacklevel=1)
+        self._warn_once(f"shardq leaves {what}, off its fast path: {reason}.", reason)
+
+    def _warn_once(self, text: str, key: str | None = None) -> None:
+        if (key or text) not in self._said:
+            self._said.add(key or text)
+            warnings.warn(text, stacklevel=1)
 
     def _readers(self) -> Iterator[Reader]:
         return (Reader(block, self._classes, self.family.norm_offset) for block in self.blocks)
@@ -129,15 +133,20 @@ class FastPath:
             batch, reason = None, str(error)
         if batch is not None:
             batch.stays_flat = not self._looks_between_blocks(kwargs)
-        splits = self.context_mesh is not None and self._splits(batch, kwargs, (scored, targets))
-        if not self._all_ranks_agree(batch is not None) and batch is not None:
-            batch, reason = None, "another rank's batch is off it, and tokens travel between them"
-        if batch is None:
-            self._warn("this model's blocks to transformers", reason)  # type: ignore[arg-type]
+        own = None
+        if self.context_mesh is not None and self._splits(batch, kwargs, (scored, targets)):
+            assert batch is not None
+            own = batch.tokens = split.OwnTokens(batch.whole, self.context_mesh)
+        count = 0 if batch is None else batch.tokens.count
+        fewest, most = map(abs, self._least(count, -count))
+        if batch is None or not fewest:
+            reason = reason or "another rank's batch is off it, and tokens travel between them"
+            self._warn("this model's blocks to transformers", reason)
             return None
-        if splits:
-            batch.tokens = split.OwnTokens(batch.whole, self.context_mesh)
-            batch.tokens.cut_(kwargs)
+        if sizes.tiles_for(most) > 1 and self._takes_tiles():
+            batch.tiles = min(sizes.tiles_for(most), fewest)  # No tile is empty.
+        if own is not None:
+            own.cut_(kwargs)
         # transformers takes a mask of four dimensions as it is.
         kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool)
         kwargs[KEYWORD] = batch
@@ -161,19 +170,28 @@ class FastPath:
         return batch is not None and batch.whole.count >= self.context_mesh.size(1)
 
     def warn_of_whole_batches(self, reason: str) -> None:
-        text = f"Despite context_parallel, each rank computes the whole batch, since {reason}."
-        if text not in self._said:
-            self._said.add(text)
-            warnings.warn(text, stacklevel=1)
+        self._warn_once(f"Despite context_parallel, each rank computes all tokens, since {reason}.")
 
-    def _all_ranks_agree(self, is_fast: bool) -> bool:
-        """Under expert parallelism, the two paths order backward's all-to-alls differently."""
+    def _takes_tiles(self) -> bool:
+        """Foreign parts other than experts are called on the batch's own shape."""
+        called = (path for i in range(len(self.blocks)) for path in self.describe(i)[1].called)
+        path = next((path for path in called if not path.endswith("experts")), None)
+        if self._least(path is None)[0]:
+            return True
+        self._warn_once(
+            f"shardq takes long batches without tiles, in more than twice the memory, since "
+            f"{path or 'a layer on another rank'} runs its own code."
+        )
+        return False
+
+    def _least(self, *numbers: int) -> Sequence[int]:
+        """Over the ranks of expert parallelism, whose all-to-alls follow the path and the tiles."""
         if self._spread is None:
-            return is_fast
+            return numbers
         mesh = self._spread.down_proj.device_mesh
-        agreed = torch.tensor(int(is_fast), device=mesh.device_type)
-        dist.all_reduce(agreed, dist.ReduceOp.MIN, mesh.get_group(mesh.ndim - 1))
-        return bool(agreed)
+        least = torch.tensor(numbers, dtype=torch.int64, device=mesh.device_type)
+        dist.all_reduce(least, dist.ReduceOp.MIN, mesh.get_group(mesh.ndim - 1))
+        return least.tolist()
 
     def _check_padding(self, dropped: Tensor, grad: Tensor) -> None:
         """A loss of the caller's own shows only by its gradient which positions it has read."""
@@ -207,7 +225,7 @@ class FastPath:
             self._add_peaks(index, spec, weights, hidden)
         called = [part.module for part in reader.called.values()]
         context = batch.context(block, spec, arguments)
-        output = runner.run_described(index, (spec, weights, hidden, context), called)
+        output = runner.run_described(index, (spec, weights, hidden, context), called, batch.tiles)
         batch.note(block, output)
         if isinstance(spec.feed_forward, Mixture):
             _report_routing(block, spec.feed_forward, reader, output, batch)

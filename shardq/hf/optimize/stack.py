@@ -132,7 +132,7 @@ def _before_stack(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     elif stack.fast_path is not None and is_split and torch.is_grad_enabled():
         stack.fast_path.warn_of_whole_batches("the call has a cache")
     is_chunked = call is not None
-    runner.kind_of_pass = is_chunked, batch is not None
+    runner.kind_of_pass = is_chunked, batch is not None, batch is not None and batch.tiles > 1
     runner.logit_rows = 0 if batch is None or is_chunked else batch.whole.shape.numel()
     return (), kwargs
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,12 +17,37 @@ from shardq.nn.block.spec import Block, LayerInput, Mixture, Weights
 from shardq.nn.gate import gated
 
 
-def run(spec: Block, weights: Weights, hidden: Tensor, context: Context) -> Output:
-    """`hidden` is (tokens, width)."""
-    before_mixer, after_mixer, before_mlp, after_mlp = spec.norms
-    normed, hidden = add_then_norm(before_mixer, weights, hidden)
-    added, key, value = mix(spec.mixer, weights, normed, context)
-    added = norm(after_mixer, weights, added)
+def run(
+    spec: Block,
+    weights: Weights,
+    hidden: Tensor,
+    context: Context,
+    by_tiles: Callable[..., Any] | None = None,
+) -> Output:
+    """`hidden` is (tokens, width).
+
+    `by_tiles(function, *inputs)` runs all that follows the mixer, which takes each token alone.
+    """
+    normed, hidden = add_then_norm(spec.norms[0], weights, hidden)
+    mixed, key, value = mix(spec.mixer, weights, normed, context)
+    del normed
+    finish = partial(_finish, spec, weights, context.reports_logits)
+    inputs = [x for x in (hidden, mixed, context.layer_input) if x is not None]
+    hidden, logits, choices = by_tiles(finish, *inputs) if by_tiles else finish(*inputs)
+    return Output(hidden, key, value, logits, choices)
+
+
+def _finish(
+    spec: Block,
+    weights: Weights,
+    reports_logits: bool,
+    hidden: Tensor,
+    mixed: Tensor,
+    embedded: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The block's output, and its router's logits and choices."""
+    _, after_mixer, before_mlp, after_mlp = spec.norms
+    added = norm(after_mixer, weights, linear([spec.mixer.output], weights, mixed))
     if spec.residual_scale != 1:
         added = added * spec.residual_scale
     normed, hidden = add_then_norm(before_mlp, weights, hidden, added)
@@ -30,11 +59,11 @@ def run(spec: Block, weights: Weights, hidden: Tensor, context: Context) -> Outp
     else:
         added = mlp(spec.feed_forward, weights, normed)
     hidden = hidden.add(norm(after_mlp, weights, added), alpha=spec.residual_scale)
-    if spec.layer_input is not None and context.layer_input is not None:
-        hidden = hidden + _layer_input(spec.layer_input, weights, hidden, context.layer_input)
+    if spec.layer_input is not None and embedded is not None:
+        hidden = hidden + _layer_input(spec.layer_input, weights, hidden, embedded)
     if spec.output_scale is not None:
         hidden = hidden * weights[spec.output_scale].to(hidden.dtype)
-    return Output(hidden, key, value, logits if context.reports_logits else None, choices)
+    return hidden, logits if reports_logits else None, choices
 
 
 def _layer_input(spec: LayerInput, weights: Weights, hidden: Tensor, embedded: Tensor) -> Tensor:

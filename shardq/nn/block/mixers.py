@@ -15,10 +15,11 @@ from shardq.nn.block.context import Context, Sequences
 from shardq.nn.block.parts import is_frozen, linear, norm
 from shardq.nn.block.spec import Attention, DeltaRule, LatentAttention, Norm, Weights
 from shardq.nn.delta_rule import causal_convolution, gated_delta_rule
+from shardq.nn.head_groups import in_groups
 from shardq.nn.heads import split_heads
 from shardq.nn.samples import Samples
 
-# The output, and the keys and values if later blocks share them.
+# The input of the output projection, and the keys and values if later blocks share them.
 Mixed = tuple[Tensor, Tensor | None, Tensor | None]
 # What the delta rule adds to a head's sum of squares.
 _L2_EPSILON = 1e-6
@@ -32,7 +33,13 @@ class Whole(NamedTuple):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sinks: Tensor | None
     ) -> Tensor:
-        return attend(query, key, value, self.samples, scores, sinks)
+        def some_heads(query: Tensor, *others: Tensor) -> Tensor:
+            *sink, key, value = others
+            return attend(query, key, value, self.samples, scores, *(row[0] for row in sink))
+
+        return in_groups(
+            some_heads, [query] if sinks is None else [query, sinks[None]], [key, value]
+        )
 
     def convolve(self, input: Tensor, weight: Tensor) -> Tensor:
         return causal_convolution(input, weight, self.samples)
@@ -40,7 +47,11 @@ class Whole(NamedTuple):
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor
     ) -> Tensor:
-        return gated_delta_rule(query, key, value, log_decay, strength, self.samples)
+        def some_heads(*heads: Tensor) -> Tensor:
+            value, log_decay, strength, query, key = heads
+            return gated_delta_rule(query, key, value, log_decay, strength, self.samples)
+
+        return in_groups(some_heads, [value, log_decay, strength], [query, key])
 
 
 def _sequences(context: Context) -> Sequences:
@@ -60,7 +71,7 @@ def mix(
     mixed = mixed.flatten(1)
     if context.attending is not None:
         mixed = mixed * context.attending
-    return linear([spec.output], weights, mixed), key, value
+    return mixed, key, value
 
 
 def _normed_heads(

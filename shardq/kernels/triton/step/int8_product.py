@@ -16,6 +16,8 @@ from shardq.kernels.triton.tiles import Card, card_of
 
 # Programs walk down this many tiles of tokens at a time, so that their operands stay in the cache.
 BAND = 8
+# The kernel indexes the thin factor in 32 bits.
+MOST_THIN_VALUES = 2**31
 
 
 class Tile(NamedTuple):
@@ -118,6 +120,12 @@ def int8_product(
     """The thin factors' rank must be a multiple of 16. `tile` overrides the card's own."""
     height, width, depth, warps, stages, descriptors = tile or tile_for(card_of(out.device))
     (tokens, inputs), outputs = left.shape, right.shape[0]
+    if thin and tokens > height and thin[0].numel() > MOST_THIN_VALUES:
+        half = ceil_div(tokens, 2 * height) * height
+        for rows in (slice(half), slice(half, None)):
+            own = thin[0][rows], thin[1]
+            int8_product(left[rows], left_peaks[rows], right, right_peaks, own, out[rows], tile)
+        return
     if descriptors:
         blocks = [height, depth], [width, depth], [height, width]
         matrices = [*map(TensorDescriptor.from_tensor, (left, right, out), blocks)]
