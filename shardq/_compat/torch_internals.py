@@ -25,6 +25,7 @@ flatten = find("torch._utils:_flatten_dense_tensors")
 unflatten = find("torch._utils:_unflatten_dense_tensors")
 # C++ that no handler sees, such as `to_dlpack`, then raises instead of handing out a null pointer.
 forbid_data_pointer = find("torch:_C._set_throw_on_mutable_data_ptr") or (lambda tensor: None)
+_unsafe_view = find("torch:ops.aten._unsafe_view") or Tensor.view
 _leaves = find("torch.utils._pytree:tree_leaves")
 _make_wrapper = find("torch:Tensor._make_wrapper_subclass")
 _functorch_active = find("torch:_C._are_functorch_transforms_active")
@@ -32,6 +33,11 @@ _dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
 _jit_tracing = find("torch:_C._is_tracing")
 # The number of the backward that this thread is running, or -1.
 backward_number = find("torch:_C._current_graph_task_id") or (lambda: -1)
+
+
+def disowned(view: Tensor) -> Tensor:
+    """The same memory, as a tensor that is no view. Nothing else may use the memory from now on."""
+    return _unsafe_view(view, view.shape)
 
 
 def transforms_active() -> bool:

@@ -45,7 +45,8 @@ def _chunks(
 def ungrouped(heads: Sequence[Tensor]) -> list[Tensor]:
     """SDPA's other kernels that save memory want as many key heads as query heads."""
     query, *others = heads
-    return [query, *(x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in others)]
+    copies = query.shape[1] // others[0].shape[1]
+    return [query, *(x if copies == 1 else x.repeat_interleave(copies, 1) for x in others)]
 
 
 def masked(heads: Sequence[Tensor], samples: Samples, scores: Scores) -> Tensor:

@@ -21,6 +21,7 @@ from tests.checks import relative_error
 from tests.hf import mixtures, pairs, table, tiny
 
 pytestmark = [
+    pytest.mark.filterwarnings("error:FSDP2-wrapped module .*(Layer|Wrapper)"),
     pytest.mark.filterwarnings("error:Despite context_parallel"),
     pytest.mark.filterwarnings("error:shardq leaves (this model|generation)"),
 ]
@@ -302,6 +303,15 @@ def test_the_bytes_sent_are_those_that_the_plan_counts(world, shared_path, monke
     specs = specs_of(model.get_base_model())
     planned = 3 * sum(sizes.sent_values(spec, 24 // world.size, world.size) for spec in specs)
     assert planned < sum(sent) <= planned + 2 * 24  # And the targets' values, both ways.
+
+
+def test_a_blocks_output_may_be_changed_in_place(world, shared_path):
+    """Qwen3-VL adds its images' features so."""
+    model = shardq.optimize_(load(shared_path, degree=1), activations="keep")
+    twin = twin_of(model, shared_path, world.device)
+    for each in (model, twin):
+        each.get_base_model().model.layers[0].register_forward_hook(lambda *call: call[2].mul_(2))
+    assert_alike(model, twin, [pairs.batch(world.device)])
 
 
 def test_a_checkpoint_resumes_with_another_degree(world, shared_path):

@@ -231,8 +231,11 @@ class FastPath:
             _report_routing(block, spec.feed_forward, reader, output, batch)
         is_last = index == len(self.blocks) - 1
         if (batch.stays_flat and not is_last) or batch.tokens is not batch.whole:
-            return output.hidden[None]
-        return self.restore(batch, output.hidden) if is_last else batch.padded(output.hidden)
+            result = output.hidden[None]
+        else:
+            result = self.restore(batch, output.hidden) if is_last else batch.padded(output.hidden)
+        # Changing a view in place, as Qwen3-VL may between blocks, would lose FSDP2's hook on it.
+        return torch_internals.disowned(result)
 
     def restore(self, batch: Batch, hidden: Tensor) -> Tensor:
         """The last hidden states, in the batch's own shape."""

@@ -160,4 +160,5 @@ class OwnTokens:
         ends = torch.searchsorted(tokens, tokens.new_tensor([0, *self.split.counts]).cumsum(0))
         targets = TokenSplit(self.split.group, ends.diff().tolist())
         scored = hidden.squeeze(0).index_select(0, tokens[targets.own] - self.split.own.start)
-        return targets.gather(values_of(scored, call.targets[targets.own].to(hidden.device)))
+        values = values_of(scored, call.targets[targets.own].to(hidden.device))
+        return targets.gather(values).clone()  # FSDP2 wants no view from a trained head.

@@ -77,10 +77,12 @@ def working_values(spec: Block, tokens: int, ranks: int = 1) -> int:
     exchanged = 0 if ranks == 1 else _exchanged(spec, ranks)
     if (tiles := tiles_for(tokens)) == 1:
         return tokens * (sizes.working + exchanged)
-    # The mixer's input, its joined groups of heads, and the gradients on both sides of the tiles.
-    whole = sizes.mixing + 3 * width + 2 * mixed + exchanged
-    tile = ceil_div(tokens, tiles) * (sizes.working - sizes.mixing)
-    return max(tokens * whole + tile, tokens * width * _LAST_NORM)
+    # With the mixer's input, its joined groups of heads and the gradient of the block's output.
+    whole = tokens * (sizes.mixing + 2 * width + mixed + exchanged)
+    # The groups are copies. By the time of the tiles, the gradients of their inputs take that room.
+    in_groups = tokens * sum(layer.outputs for layer in spec.mixer.projections)
+    in_tiles = tokens * (width + mixed) + ceil_div(tokens, tiles) * (sizes.working - sizes.mixing)
+    return max(whole + max(in_groups, in_tiles), tokens * width * _LAST_NORM)
 
 
 def sent_values(spec: Block, tokens: int, ranks: int) -> int:
