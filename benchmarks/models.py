@@ -43,6 +43,7 @@ _OTHERS = {
     "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8, 152064), {}),
     "mistral-24b": ("mistral", (5120, 32768, 40, 32, 8, 131072), {"head_dim": 128}),
     "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8, 151936), {}),
+    "qwen3-32b": ("qwen3", (5120, 25600, 64, 64, 8, 151936), {"head_dim": 128}),
     "tiny-experts": ("qwen3_moe", (512, 1024, 2, 8, 4, 512), _FEW_EXPERTS),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _QWEN_EXPERTS),
     "qwen3-30b-a3b-8-layers": ("qwen3_moe", (2048, 6144, 8, 32, 4, 151936), _QWEN_EXPERTS),

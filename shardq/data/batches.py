@@ -122,11 +122,17 @@ def steps(
     sequences: Sequences, batch_size: int, seed: int, start: int = 0
 ) -> Iterator[list[PackedSequence]]:
     """Steps without end, from number `start`. An epoch's last step takes what is left over."""
-    epoch, skip = divmod(start, math.ceil(len(sequences) / batch_size))
+    for numbers in step_numbers(len(sequences), batch_size, seed, start):
+        yield [sequences[number] for number in numbers]
+
+
+def step_numbers(count: int, batch_size: int, seed: int, start: int) -> Iterator[np.ndarray]:
+    """Which of `count` sequences each of `steps` holds."""
+    epoch, skip = divmod(start, math.ceil(count / batch_size))
     while True:
-        order = _permutation(len(sequences), seed, 1 + epoch)
-        for first in range(skip * batch_size, len(sequences), batch_size):
-            yield [sequences[sequence] for sequence in order[first : first + batch_size]]
+        order = _permutation(count, seed, 1 + epoch)
+        for first in range(skip * batch_size, count, batch_size):
+            yield order[first : first + batch_size]
         epoch, skip = epoch + 1, 0
 
 
@@ -189,5 +195,5 @@ def shares(
     Every rank gets equally many, some of them empty, because each takes part in every all-gather.
     """
     mine = sequences[rank::world_size]
-    for first in range(0, math.ceil(len(sequences) / world_size), size):
+    for first in range(0, max(math.ceil(len(sequences) / world_size), 1), size):
         yield mine[first : first + size]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from tqdm import tqdm
 from shardq.data import pairs, workers
 from shardq.data.cache import cached
 from shardq.data.read import readers, sources
-from shardq.data.records import preferences, shapes
-from shardq.data.records.shapes import Chat, Columns
+from shardq.data.records import preferences, questions, shapes
+from shardq.data.records.shapes import Chat, Columns, PromptColumns
 from shardq.data.remarks import Notes, Remarks, blame, note
 from shardq.data.rules import Rules
 from shardq.data.tokenize.tokens import Encoded, Encoder, Rendered
@@ -44,6 +44,7 @@ class Corpus:
         self.paired: bool = summary["paired"]  # Each chosen sample is followed by its rejected one.
         self.counts: list[int] = summary["counts"]  # Of the samples from each name, in order.
         self.contents: list[str] = summary["contents"]  # See `sources.content`.
+        self.fields: list[str] = summary.get("fields", [])  # Of prompts: their records' columns.
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -52,6 +53,13 @@ class Corpus:
         start, length, _ = self.samples[index]
         tokens = self.tokens[start : start + length]
         return tokens["id"], tokens["target"]
+
+    def record(self, index: int) -> tuple[str, dict[str, Any]]:
+        """Of a prompt: its place in the data, and `Question.fields`."""
+        start = np.memmap(self.folder / "record-starts", "<i8", "r")[index]
+        with open(self.folder / "records", "rb") as file:
+            file.seek(start)
+            return json.loads(file.readline()), json.loads(file.readline())
 
     def origins(self, indices: np.ndarray) -> np.ndarray:
         """For each of these samples, the index of the name that it came from."""
@@ -74,6 +82,10 @@ def tokenize(
     encode = partial(_encode, encoder, seq_len, columns, rules.disliked)
     if paired:
         encode = partial(_encode_pairs, encoder, seq_len, columns)
+    if rules.prompts:
+        columns = PromptColumns(columns)
+        encode = partial(_encode_prompts, encoder, seq_len, columns)
+        key.append("prompts")
 
     def batches() -> Iterator[tuple[int, _Batch]]:
         for index, parts in enumerate(selected):
@@ -88,6 +100,15 @@ def tokenize(
         (folder / "summary.json").write_text(json.dumps(summary))
 
     return Corpus(cached(cache, [*key, rules.documents, rules.disliked], fill))
+
+
+def has_answers(names: Sequence[str], columns: Columns, rules: Rules) -> bool:
+    """Whether the first record holds more than a prompt."""
+    parts = (part for parts in sources.select(names, Remarks(), rules) for part, _ in parts)
+    for place, raw, _ in readers.read(parts, PromptColumns(columns), Remarks(), rules.documents):
+        with blame(place):
+            return questions.has_answer(raw, columns)
+    return True
 
 
 class Fingerprint:
@@ -162,6 +183,7 @@ class _Result:
     stop_tokens: set[int]
     remarks: Remarks
     has_chats: bool
+    questions: list[tuple[str, questions.Question]] = field(default_factory=list)  # With places.
 
 
 def _batches(found: Iterator[tuple[str, Any, int]]) -> Iterator[_Batch]:
@@ -219,6 +241,50 @@ def _encode_pairs(encoder: Encoder, seq_len: int, columns: Columns, batch: _Batc
     return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks, has_chats)
 
 
+def _encode_prompts(encoder: Encoder, longest: int, columns: Columns, batch: _Batch) -> _Result:
+    samples, kept, remarks, has_chats = [], [], Remarks(), False
+    encoder.stop_tokens = set()
+    for place, raw in batch:
+        notes: Notes = {}
+        ids: list[int] = []
+        with blame(place):
+            question = questions.parse(raw, columns, notes)
+            if question and isinstance(question.asked, str):
+                ids = encoder.opening(question.asked)
+            elif question and isinstance(question.asked, Chat):
+                ids = encoder.question(question.asked, notes)
+                if not has_chats:
+                    encoder.note_end_of_turn(question.asked)
+                has_chats = True
+        if question is None or not ids:
+            note(notes, "skipped: no prompt")
+        elif len(ids) > longest:
+            note(notes, "skipped: the prompt and --max-new-tokens are more than --seq-len")
+        else:
+            samples.append((np.array(ids, np.int32), np.zeros(len(ids), bool)))
+            kept.append((place, question))
+        for phrase, names in notes.items():
+            remarks.add("record", phrase, place, names)
+    return _Result(len(batch), *pack(samples), encoder.stop_tokens, remarks, has_chats, kept)
+
+
+class _Records(ExitStack):
+    """Writes what `Corpus.record` reads. A corpus without prompts gets no such files."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._paths, self._files = (folder / "records", folder / "record-starts"), list[Any]()
+        self.digest, self.fields = hashlib.sha256(), dict[str, Any]()
+
+    def add(self, place: str, question: questions.Question) -> None:
+        self._files = self._files or [self.enter_context(p.open("wb")) for p in self._paths]
+        (lines, starts), stored = self._files, question.stored()
+        starts.write(lines.tell().to_bytes(8, "little"))
+        lines.write(b"%s\n%s\n" % (json.dumps(place).encode(), stored))
+        self.digest.update(stored)
+        self.fields |= question.fields
+
+
 def _write(
     folder: Path, results: Iterator[tuple[int, _Result]], about_files: Remarks, names: Sequence[str]
 ) -> dict[str, Any]:
@@ -229,6 +295,7 @@ def _write(
     with (
         open(folder / "tokens", "wb") as tokens_file,
         open(folder / "samples", "wb") as index_file,
+        _Records(folder) as records,
         tqdm(desc="Tokenizing", unit=" records", disable=None, leave=False) as progress,
     ):
         for index, result in results:
@@ -237,6 +304,8 @@ def _write(
                 index_file.write(fingerprint.add(result.tokens, result.lengths).tobytes())
                 tokens_file.write(result.tokens.view(np.uint8).data)
                 largest_id = max(largest_id, int(result.tokens["id"].max()))
+            for place, question in result.questions:
+                records.add(place, question)
             stop_tokens |= result.stop_tokens
             has_chats |= result.has_chats
             remarks.merge(result.remarks)
@@ -245,7 +314,9 @@ def _write(
     if not fingerprint.samples:
         raise ValueError("; ".join([f"{', '.join(names)}: nothing to train on", *lines]))
     return {
-        "fingerprint": str(fingerprint),
+        # A reward depends on a prompt's other columns too.
+        "fingerprint": str(fingerprint) + records.digest.hexdigest()[:8] * bool(records.fields),
+        "fields": [*records.fields],
         "largest_id": largest_id,
         "stop_tokens": sorted(stop_tokens),
         "remarks": lines,

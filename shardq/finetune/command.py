@@ -19,16 +19,20 @@ from shardq.checkpoint import CheckpointError
 from shardq.finetune import loop
 from shardq.finetune.console import printable, say, say_error
 from shardq.finetune.report import progress, samples, trackers
+from shardq.finetune.rl.rewards import Rewards
+from shardq.finetune.rl.rollouts import Rollouts, try_rewards
 from shardq.finetune.run import stopping, watch
 from shardq.finetune.run.base_record import BaseRecord
 from shardq.finetune.run.folder import RunFolder, not_shared
 from shardq.finetune.run.outputs import Outputs
+from shardq.finetune.run.source import Source, count_steps
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings import repeat
-from shardq.finetune.settings.options import Options, fit_hardware
+from shardq.finetune.settings.options import Options, check_objective, fit_hardware
 from shardq.finetune.settings.record import Record
 from shardq.finetune.settings.subcommands import Request
-from shardq.finetune.setup import base, calibration, inputs, plan, stop_tokens
+from shardq.finetune.setup import base, calibration, inputs, plan, stop_tokens, teacher
+from shardq.finetune.setup.data import choose_generations
 from shardq.finetune.setup.model import Model, load_module
 from shardq.finetune.setup.remedies import naming_remedies
 from shardq.finetune.subcommands import chat, evaluate, export, trained
@@ -88,6 +92,7 @@ def _run_subcommand(request: Request) -> None:
 def _run_flags(typed: Options) -> None:
     parent = os.getppid()
     options = repeat.completed(typed, typed.plan or int(os.environ.get("WORLD_SIZE", "1")))
+    check_objective(options)
     taken = options.given - typed.given
     if options.plan or options.dry_run:
         if os.environ.get("RANK", "0") == "0":
@@ -121,14 +126,23 @@ def _as_begun(options: Options, resumed: Record | None) -> Options:
 def _inspect(options: Options) -> None:
     options = _as_begun(options, RunFolder(options.out).resumed(options))
     config, options = inputs.read_config(base.choose(options))
+    if options.dry_run:
+        options = choose_generations(options)
+    elif options.teacher and options.generations is None:  # A plan does not read the data.
+        options = replace(options, generations=1)
     if options.plan:
         print(plan.describe(config, fit_hardware(options, options.plan, gpu=True)))
     if options.dry_run:
         tokenizer, options = inputs.read_tokenizer(options)
+        teacher.check(options, tokenizer)
         data = inputs.read_data(options, config, tokenizer)
         samples.choose(options, data, tokenizer)
-        say("steps", f"{loop.count_steps(options, data)} of {options.batch_size} sequences")
-        print("\nThe first sample, with [[ ]] around what is learned:")
+        say("steps", f"{count_steps(options, data)} of {options.step_contents}")
+        if options.reward:
+            with Rewards(options, data.columns) as rewards:
+                say("reward", *try_rewards(rewards, data, tokenizer))
+        shown = "prompt" if options.generations else "sample, with [[ ]] around what is learned"
+        print(f"\nThe first {shown}:")
         print(printable(data.show(tokenizer)))
 
 
@@ -141,15 +155,19 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         config, options = inputs.read_config(base.choose(_as_begun(options, resumed)))
         tokenizer, options = inputs.read_tokenizer(options)
         revision = inputs.revision(options.model)
-    options = inputs.fit_device(options, device)
+        teacher.check(options, tokenizer)
+    options = inputs.fit_device(choose_generations(options), device)
     data = inputs.read_data(options, config, tokenizer)
     with _world.together():
         prompts = samples.choose(options, data, tokenizer)
+        if options.generations and not options.prompts:
+            prompts = data.first_prompts(options.sample_prompts)
     former = inputs.former_fingerprint(options, tokenizer, data, resumed)
     record = inputs.describe_run(options, config, data)
 
     with ExitStack() as held:
         held.enter_context(naming_remedies(options, config))
+        rewards = held.enter_context(Rewards(options, data.columns)) if options.reward else None
         held.enter_context(
             folder.claim(options, config, record, repeat.file_text(options, revision), former)
         )
@@ -158,16 +176,22 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         calibration.apply_(module, options, data.train, device, resuming=resumed is not None)
         made = BaseRecord.of(options, module, revision)
         model = Model(module, options, device)
+        taught_by = teacher.Teacher(options, model) if options.teacher else None
         if options.pack and not model.packs:
             say("note", _UNPACKED)
             data = data.unpacked(options)
-        total = loop.count_steps(options, data)
+        total = count_steps(options, data)
         progress.summarize(model, options, total)
+        if taught_by:
+            say("teacher", taught_by.describe())
         stops = data.train.corpus.stop_tokens
         generation = stop_tokens.stop_at_(model.module, stops)
         say("warning", *stop_tokens.find_unlearnable(model.module, stops, tokenizer))
 
-        stepper = Stepper(model, options)
+        stepper = Stepper(model, options, taught_by)
+        source = Source(stepper, data, options)
+        if options.generations:
+            source = Rollouts(stepper, data, options, tokenizer, rewards, folder.rollouts)
 
         def generate() -> list[dict[str, str]]:
             return samples.generate(model, tokenizer, prompts, options, stepper.poll)
@@ -181,10 +205,11 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         outputs.check_exports()
         outputs.write_config()
         with (
-            stopping.deferred(parent) as stepper.poll,
+            stopping.deferred(parent) as signals,
             progress.Progress(folder, options, start, total, remote) as log,
         ):
-            last = loop.train(stepper, data, outputs, log, generate, start)
+            stepper.poll, stepper.stop_is_near = signals.poll, signals.is_near
+            last = loop.train(source, outputs, log, generate, start)
         kinds = outputs.export_all(last)
         say("saved", *(str(options.out / kind) for kind in kinds))
         with folder.writing():

@@ -19,7 +19,7 @@ from shardq.tensor.nf4 import NF4Tensor
 _CHUNK_TOKENS = 2048
 _CHUNK_LOGITS = 1 << 28
 # A divergence and its gradient hold several float32 tensors of this many values.
-_FLOAT_LOGITS = 1 << 24
+FLOAT_LOGITS = 1 << 24
 
 # From a chunk's logits, its tokens and whether to differentiate, to a value for each token. To
 # differentiate, it overwrites the logits with the gradients of those values.
@@ -58,6 +58,19 @@ class Logits:
 
     def at(self, temperature: float) -> Logits:
         return replace(self, rule=self.rule.at(temperature))
+
+    @property
+    def vocabulary(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    def first(self, count: int) -> Logits:
+        """Those of the first `count` tokens of the vocabulary."""
+        if count == self.vocabulary:
+            return self
+        if (head := self.dense()).weight is None:
+            return replace(head, hidden=head.hidden[:, :count])
+        bias = None if head.bias is None else head.bias[:count]
+        return replace(head, weight=head.weight[:count], bias=bias)
 
     def dense(self) -> Logits:
         """With every tensor in the type of the computation."""
@@ -116,7 +129,7 @@ def token_divergences(logits: Logits, teacher: Logits, reverse: bool) -> Tensor:
         return divergence(logits.hidden, teacher.compute(slice(None)))
 
     def reduce(chunk: Tensor, tokens: slice, differentiate: bool) -> Tensor:
-        step, found = max(_FLOAT_LOGITS // chunk.shape[1], 1), []
+        step, found = max(FLOAT_LOGITS // chunk.shape[1], 1), []
         for own, taught in zip(chunk.split(step), teacher.compute(tokens).split(step), strict=True):
             with torch.set_grad_enabled(differentiate):
                 leaf = own.detach().requires_grad_(differentiate)

@@ -23,14 +23,21 @@ class Targets:
 
     def by_sample(self, values: Tensor) -> Tensor:
         """Each sample's sum. `index_add` would add in another order each time on a GPU."""
-        numbers = torch.arange(self.samples, device=values.device)
-        return torch.where(self.owners == numbers[:, None], values, 0).sum(1)
+        return torch.where(self._members(), values, 0).sum(1)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """For each token, its sample's value. The backward of indexing would use `index_add`."""
+        return torch.where(self._members(), values[:, None], 0).sum(0)
+
+    def _members(self) -> Tensor:
+        return self.owners == torch.arange(self.samples, device=self.owners.device)[:, None]
 
 
 class Objective:
     """It returns sums, so a step may be cut into passes and shared among ranks in any way."""
 
     names: tuple[str, ...] = ("loss",)
+    columns: tuple[str, ...] = ()  # Those that the samples must bring.
     needs_reference = False
 
     def count(self, samples: int, targets: int) -> float:

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from shardq.data import batches, corpus, workers
 from shardq.data.tokenize import windows
 from shardq.data.tokenize.tokens import PLAIN_TEMPLATE, Encoder, load_tokenizer
-from shardq.finetune import loop
+from shardq.finetune.run.source import count_steps
 from shardq.finetune.settings import options
 from shardq.finetune.settings.options import SAMPLE
 from shardq.finetune.setup import data
@@ -196,7 +196,7 @@ def test_eval_data_is_held_out_whole_and_takes_nothing_from_training(tmp_path, t
 )
 def test_epochs_set_the_step_count(tmp_path, tokenizer, flags, steps, rows):
     parsed, prepared = prepare(tmp_path, tokenizer, "--no-pack", *flags.split())
-    assert loop.count_steps(parsed, prepared) == steps
+    assert count_steps(parsed, prepared) == steps
     taken = islice(batches.steps(prepared.train, parsed.batch_size, parsed.seed), steps)
     assert sum(map(len, taken)) == rows
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from transformers import AttentionInterface, AutoConfig
 
-from shardq import _world, from_pretrained
+from shardq import _world, from_pretrained, generate
 from shardq.data.batches import collate, count_targets
 from shardq.finetune.run import step
 from shardq.finetune.run.step import Stepper, learning_rate
@@ -53,6 +53,10 @@ def load(folder, device, *flags):
         if "lora_B" in name:
             shards.local(parameter).copy_(0.05 * torch.randn(parameter.shape, generator=generator))
     return Model(module, options, device), options
+
+
+def greedy(model, prompts, count):
+    return [r.tokens for r in generate(model.module, prompts, max_new_tokens=count, temperature=0)]
 
 
 def make_sequences(*lengths):
@@ -125,7 +129,7 @@ def test_gated_delta_layers_keep_samples_apart(tmp_path, device, kind, sizes):
     assert model.packs
     assert_same(ours(model, SEQUENCES, (4, 32)), one_by_one(model, SEQUENCES))
     prompts = [[5, 6, 7, 8, 9, 10, 11], [12, 13]]
-    assert model.generate(prompts, 3, 1) == [model.generate([p], 3, 1)[0] for p in prompts]
+    assert greedy(model, prompts, 3) == [greedy(model, [p], 3)[0] for p in prompts]
 
 
 def test_unknown_logit_rule_falls_back_to_the_models_logits(tmp_path, device, monkeypatch):
@@ -266,9 +270,9 @@ def test_schedule():
 
 def test_generation_is_the_same_with_weights_on_the_host(llama, device):
     resident, offloaded = (load(llama, device, *flags)[0] for flags in ([], ["--cpu-offload"]))
-    reply = resident.generate([[5, 6, 7]], 6, end_token=1)
+    reply = greedy(resident, [[5, 6, 7]], 6)
     assert len(reply[0]) == 6
-    assert offloaded.generate([[5, 6, 7]], 6, end_token=1) == reply
+    assert greedy(offloaded, [[5, 6, 7]], 6) == reply
 
 
 def test_flash_attention_gets_a_batch_of_one(llama, device):

@@ -53,6 +53,7 @@ def test_planned_shards_of_experts_are_the_real_ones(flags):
 CONFIGS = {
     "8b-one-gpu": ("qwen3-8b", 1, 12),
     "preferences": ("qwen3-8b", 1, 12),
+    "grpo": ("qwen3-8b", 1, 24),
     "70b-two-gpus": ("llama-3-70b", 2, 40),
     "experts": ("qwen3-30b-a3b", 1, 24),
 }
@@ -63,7 +64,31 @@ CONFIGS = {
 def test_shipped_configs_fit_the_cards_that_they_name(file):
     shape, ranks, gigabytes = CONFIGS[file.stem]
     options = fit_hardware(parse(["--config", str(file)]), ranks, gpu=True)
-    assert Planner(config_of(shape), options, ranks).plan().peak + (2 << 30) < gigabytes * 1e9
+    plan = Planner(config_of(shape), options, ranks).plan()
+    assert max(plan.peak, plan.sampling_peak) + (2 << 30) < gigabytes * 1e9
+
+
+@pytest.mark.slow_on_cpu
+def test_the_plan_counts_the_cache_and_the_teacher(tmp_path, capsys):
+    for shape in ("qwen3-8b", "qwen3-32b"):
+        config_of(shape).save_pretrained(tmp_path / shape)
+
+    def planned(shape, flags):
+        assert main(["--model", str(tmp_path / shape), *flags.split()]) == 0
+        rows = capsys.readouterr().out.split("\n\n")[1].splitlines()[1:]
+        return {row[:24].strip(): float(row[24:].split()[0]) for row in rows}
+
+    large = planned("qwen3-32b", "--plan 1 --reward final_answer --batch-size 16")
+    tokens = 16 * 1536 + 128 * (512 + 64)
+    assert large["KV cache"] == pytest.approx(tokens * 64 * 2 * 8 * 128 * 2 / 2**30, abs=0.01)
+    assert max(large["peak allocated"], large["peak while sampling"]) + 2 < 80e9 / 2**30
+    taught = f"--plan 2 --teacher {tmp_path}/qwen3-32b"
+    small, dense = (
+        planned("qwen3-8b", taught + f) for f in ("", " --teacher-bits 16 --generations 0")
+    )
+    assert small["teacher's shards"] == pytest.approx(large["weight shards"] / 2, rel=0.01)
+    assert dense["teacher's shards"] == pytest.approx(32.76e9 / 2**30, rel=0.01)
+    assert "KV cache" in small and "KV cache" not in dense
 
 
 @pytest.mark.slow_on_cpu

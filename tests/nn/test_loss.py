@@ -35,7 +35,7 @@ def test_each_token_has_its_own_gradient(device, monkeypatch, rule, trained, dty
 @pytest.mark.parametrize("trained", ["", "weight", "rows", "whole logits"])
 def test_divergences_are_torchs(device, monkeypatch, trained, reverse):
     monkeypatch.setattr(loss, "_CHUNK_TOKENS", 7)
-    monkeypatch.setattr(loss, "_FLOAT_LOGITS", 3 * 101)
+    monkeypatch.setattr(loss, "FLOAT_LOGITS", 3 * 101)
     hidden, weight, values, *taught = (
         torch.randn(shape, device=device)
         for shape in ((20, 16), (101, 16), (2, 16), (20, 8), (101, 8), (101,))

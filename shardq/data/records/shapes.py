@@ -30,6 +30,8 @@ SHAPES = (
     ("text",),
 )
 PAIR = ("chosen", "rejected")
+# Where a prompt alone may be, in order of preference. TRL reads the first.
+PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "text")
 FIELDS = (
     *dict.fromkeys(name for shape in (*SHAPES, PAIR) for name in shape),
     *("input", "context", "system", "history", "tools", "label"),
@@ -42,6 +44,10 @@ _FALSE = ("false", "no", "0", "0.0")
 SPELLED_OUT = "with a list of messages spelled out in a string, read as messages"
 
 Columns = Mapping[str, str]  # The user's own name for each of some of FIELDS.
+
+
+class PromptColumns(dict[str, str]):
+    """`Columns` of data in which a prompt alone is a whole record."""
 
 
 class ArrowRecord(dict[str, Any]):
@@ -67,9 +73,13 @@ def has_pair(names: Iterable[str], columns: Columns) -> bool:
 
 
 def find_known_fields(names: Iterable[str], columns: Columns) -> tuple[str, ...] | None:
-    """What shows that `names` are those of a record, for supervised training or preferences."""
+    """What shows that `names` are those of a record."""
     names = list(names)
-    return find_shape(names, columns) or (PAIR if has_pair(names, columns) else None)
+    found = find_shape(names, columns) or (PAIR if has_pair(names, columns) else None)
+    if found is None and isinstance(columns, PromptColumns):
+        present = _renamed(dict.fromkeys(names), columns)
+        return ("text",) if any(name in present for name in PROMPTS) else None
+    return found
 
 
 def _renamed(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from shardq.data.read.files import File
+from shardq.data.records.messages import Message
 from shardq.data.records.shapes import Chat
 from shardq.data.records.values import as_text, is_blank
 from shardq.data.remarks import UNUSED, Notes, note
@@ -156,14 +159,28 @@ class Encoder:
         ids = [*self._before_text, *self._tokenize(self._backend, text)[0]]
         return ids[1:] if ids[:2] == [self.bos, self.bos] else ids
 
+    def question(self, chat: Chat, notes: Notes) -> list[int]:
+        """The tokens of a chat that waits for an answer."""
+        guarded, template, _ = self._guarded(chat, notes)
+        text = template.render(guarded.messages, guarded.tools, add_generation_prompt=True)
+        return self._split(as_text(text, "the chat"), sys.maxsize)[0]
+
+    def note_end_of_turn(self, chat: Chat) -> None:
+        """Add to `stop_tokens` what the template would end an answer to `chat` with."""
+        answered = replace(chat, messages=[*chat.messages, Message("assistant", "Yes", True)])
+        self.chat(self.render(answered, {}), sys.maxsize)
+
     def render(self, chat: Chat, notes: Notes) -> Rendered:
+        text, spans = answers.locate(*self._guarded(chat, notes), notes)
+        return Rendered(as_text(text, "the chat"), spans)
+
+    def _guarded(self, chat: Chat, notes: Notes) -> tuple[Chat, Template, Turns]:
         template, turns, guard = self._style_of(chat)
         _note_unused(chat, template, notes)
         guarded = guard.protect(chat, notes)
         if guarded.settings != chat.settings:
             template, turns, _ = self._style_of(guarded)
-        text, spans = answers.locate(guarded, template, turns, notes)
-        return Rendered(as_text(text, "the chat"), spans)
+        return guarded, template, turns
 
     def chat(self, rendered: Rendered, limit: int) -> Encoded:
         """A chat of more than `limit` tokens may be cut anywhere after them."""

@@ -28,11 +28,12 @@ def write(options: Options, facts: dict[str, Any], config: str, earlier: Path) -
 
 
 def _opening(options: Options) -> str:
+    methods = {"dpo": options.dpo_beta, "grpo": options.reward, "distillation": options.teacher}
     metadata = ModelCardData(
         # The hub refuses a card whose base is not one of its models.
         base_model=None if os.path.isdir(options.model) else options.model,
         library_name="peft",
         pipeline_tag="text-generation",
-        tags=["lora", "shardq", "dpo" if options.dpo_beta else "sft"],
+        tags=["lora", "shardq", next((tag for tag, used in methods.items() if used), "sft")],
     )
     return f"---\n{metadata.to_yaml()}\n---\n\n# A LoRA adapter for {Path(options.model).name}\n"

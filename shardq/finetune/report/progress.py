@@ -19,6 +19,7 @@ from shardq.finetune.run.contents import PLOT
 from shardq.finetune.run.files import write_whole
 from shardq.finetune.run.folder import PLOT_MARK, RunFolder
 from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.record import held_out_score
 from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup import memory
 from shardq.finetune.setup.model import Model
@@ -65,13 +66,12 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     )
     stock = f"; {'compiled' if model.parts.compiled else 'eager'}, with {model.attention} attention"
     say("fast path", model.fast_path + ("" if model.is_fast else stock))
-    say(
-        "steps",
-        f"{steps} of {options.batch_size} sequences, {options.micro_batch_size} at a time a rank",
-    )
+    each = " sequences" * bool(options.generations)
+    at_once = f"{options.micro_batch_size}{each} at a time a rank"
+    say("steps", f"{steps} of {options.step_contents}, {at_once}")
     if not model.chunked:
         say("note", "this model reworks its logits, so the loss holds all of them in memory")
-    if options.batch_size % (shares := DataShare.of(options).size):
+    if options.batch_size % (shares := DataShare.of(options).size) and not options.generations:
         say("note", f"some ranks wait idle: --batch-size is not a multiple of {shares}")
 
 
@@ -110,18 +110,20 @@ class Progress(ExitStack):
         for log in self._trackers:
             log(step, values)
         if "loss" in values:
-            text = f"loss {values['loss']:.4f}, {values['tokens_per_second']:,.0f} tokens/s"
+            shown = "reward" if "reward" in values else "loss"
+            text = f"{shown} {values[shown]:.4f}, {values['tokens_per_second']:,.0f} tokens/s"
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()
             due = step == self._total or time.monotonic() > self._logged + _LOG_SECONDS
             if self._bar.disable and due:
                 self._logged = time.monotonic()
                 say("step", f"{step}/{self._total}: {text}")
-        if "eval_loss" in values:
-            text = f"loss {values['eval_loss']:.4f}"
+        if held_out_score(values) is not None:
+            shown = "reward" if "eval_reward" in values else "loss"
+            text = f"{shown} {values[f'eval_{shown}']:.4f}"
             if "eval_accuracy" in values:
                 text += f", accuracy {values['eval_accuracy']:.0%}"
-            prefix = "eval_loss/"
+            prefix = f"eval_{shown}/"
             files = [
                 f"{v:.4f} on {n.removeprefix(prefix)}"
                 for n, v in values.items()
@@ -142,15 +144,21 @@ def conclude(folder: RunFolder) -> None:
         return [(entry["step"], entry[name]) for entry in history if name in entry]
 
     sizes = {f"{kind}_gib": kind for kind in ("allocated", "reserved", "host")}
-    panels = {"loss": {"loss": "training", "eval_loss": "held out"}, "GiB on rank 0": sizes}
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    shown = "reward" if folder.record.settings.get("reward") else "loss"
+    held_out = f"eval_{shown}"
+    panels = {shown: {shown: "training", held_out: "held out"}, "GiB on rank 0": sizes}
+    if series("length"):
+        panels["tokens in a reply"] = {"length": "training", "eval_length": "held out"}
+    figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
+    for axes, (title, names) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for name, label in names.items():
             if points := series(name):
                 axes.plot(
-                    *zip(*points, strict=True), "o-" if name == "eval_loss" else "-", label=label
+                    *zip(*points, strict=True), "o-" if label == "held out" else "-", label=label
                 )
-        axes.set(xlabel="step", ylabel=title, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.set(xlabel="step", ylabel=title)
+        if title != "reward":  # That may be negative.
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.legend()
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120, metadata={"Description": PLOT_MARK})
@@ -163,4 +171,4 @@ def conclude(folder: RunFolder) -> None:
     ]
     say("peak", ", ".join(tops))
     if best := folder.record.best:
-        say("best", f"held-out loss {best['eval_loss']:.4f} at step {best['step']}")
+        say("best", f"held-out {shown} {best[held_out]:.4f} at step {best['step']}")

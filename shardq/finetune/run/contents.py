@@ -13,7 +13,7 @@ from shardq.finetune.settings.repeat import REPEAT, read
 from shardq.hf.exports.writer import STAGING_PREFIX
 
 BASE, BEST, PLOT = "calibrated-base", "best", "training.png"
-METRICS, GENERATIONS = "metrics.jsonl", "generations.jsonl"
+METRICS, GENERATIONS, ROLLOUTS = "metrics.jsonl", "generations.jsonl", "rollouts.jsonl"
 MODELS = (BEST, *EXPORTS)
 # Runs have always claimed these. A folder named like a later format may be the user's own.
 _ALWAYS_CLAIMED = ("adapter", "merged", "bitsandbytes", "merged-bitsandbytes")
@@ -27,11 +27,18 @@ def is_output(options: Options, path: Path) -> bool:
     """Whether `path`, found in a folder of data, is a cache's or what some run wrote."""
     if cache.is_entry(path):
         return True
+    if path.name == ROLLOUTS:
+        return has_rollouts(Record.read(path.parent))
     if path.name not in _ALL and not path.name.startswith(f"{RECORD}.unreadable"):
         return False
     if path.parent.resolve() == options.out.resolve():
         return True
     return Record.read(path.parent) is not None
+
+
+def has_rollouts(record: Record | None) -> bool:
+    """Other runs leave a file of that name to the user."""
+    return bool(record and record.settings.get("generations"))
 
 
 def claimed_exports(options: Options) -> list[str]:

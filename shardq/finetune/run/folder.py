@@ -16,11 +16,11 @@ from shardq.checkpoint import CheckpointError, is_complete, load_checkpoint, sav
 from shardq.checkpoint import folder as checkpoint_folder
 from shardq.finetune.console import say
 from shardq.finetune.run import contents, lock
-from shardq.finetune.run.contents import BASE, BEST, GENERATIONS, METRICS, MODELS, PLOT
+from shardq.finetune.run.contents import BASE, BEST, GENERATIONS, METRICS, MODELS, PLOT, ROLLOUTS
 from shardq.finetune.run.files import Log, write_whole
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings.options import Options
-from shardq.finetune.settings.record import RECORD, NewerRun, Record
+from shardq.finetune.settings.record import RECORD, NewerRun, Record, held_out_score
 from shardq.finetune.settings.repeat import REPEAT
 from shardq.hf.exports.writer import STAGING_PREFIX
 
@@ -37,6 +37,7 @@ class RunFolder:
         self.path = path
         self.metrics = Log(path / METRICS)
         self.generations = Log(path / GENERATIONS)
+        self.rollouts = Log(path / ROLLOUTS)
         self._record_file = path / RECORD
         self._check_lock: Callable[[], None] = lambda: None
 
@@ -108,6 +109,8 @@ class RunFolder:
             self._mark_models(stored, options)
         if stored and self.record.best is None:
             shutil.rmtree(self.path / BEST, ignore_errors=True)  # It is from before step 1.
+        if contents.has_rollouts(stored):
+            self.rollouts.path.unlink(missing_ok=True)
         write_whole(self._record_file, self.record.text())
         if stored and stored.settings.get("calibrate") and not self.record.settings["calibrate"]:
             shutil.rmtree(self.path / BASE, ignore_errors=True)
@@ -151,6 +154,8 @@ class RunFolder:
         names = [name for name, since in _FIRST_WRITTEN.items() if version < since]
         if stored is None or not self.may_draw_plot(stored):
             names.append(PLOT)
+        if options.generations and not contents.has_rollouts(stored):
+            names.append(ROLLOUTS)
         ours = contents.own_models(self.path, stored, options.export) if stored else []
         models = [BEST, *contents.claimed_exports(options)]
         names += [n for n in models if n not in ours and contents.holds_files(self.path / n)]
@@ -224,7 +229,9 @@ class RunFolder:
                     _set_aside(path)
                 self._renew_record_file()
                 # An evaluation at this very step is about to be repeated.
-                self.metrics.keep(lambda entry: entry["step"] + ("eval_loss" in entry) <= step)
+                self.metrics.keep(lambda e: e["step"] + (held_out_score(e) is not None) <= step)
+                if contents.has_rollouts(self.record):
+                    self.rollouts.keep(lambda entry: entry["step"] <= step)
                 self.generations.keep(lambda entry: entry["step"] < step)
         say("set aside", *failures.values())
         return step
@@ -275,8 +282,9 @@ class RunFolder:
                     (other / checkpoint_folder.MANIFEST).unlink(missing_ok=True)
                     shutil.rmtree(other)
 
-    def note_best(self, step: int, eval_loss: float) -> None:
-        self.record = replace(self.record, best={"step": step, "eval_loss": eval_loss})
+    def note_best(self, step: int, values: dict[str, float]) -> None:
+        name = "eval_reward" if "eval_reward" in values else "eval_loss"
+        self.record = replace(self.record, best={"step": step, name: values[name]})
         with self.writing():
             if _world.rank() == 0:
                 write_whole(self._record_file, self.record.text())

@@ -18,6 +18,7 @@ from shardq.finetune.run.files import write_whole
 from shardq.finetune.run.folder import RunFolder
 from shardq.finetune.settings.kinds import without_folders
 from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.record import held_out_score
 from shardq.finetune.settings.repeat import REPEAT, config_text, file_text
 from shardq.finetune.setup import calibration
 from shardq.hf import export
@@ -51,12 +52,12 @@ class Outputs:
             if _world.rank() == 0:
                 write_whole(self.folder.path / REPEAT, file_text(self.options, self.base.revision))
 
-    def keep_if_best(self, step: int, eval_loss: float) -> None:
+    def keep_if_best(self, step: int, values: dict[str, float]) -> None:
         best = self.folder.record.best
-        if best is None or eval_loss < best["eval_loss"]:
+        if best is None or held_out_score(values) < held_out_score(best):  # type: ignore[operator]
             # The record follows the files: after a kill between the two, this step comes again.
             self._export(BEST, "adapter", step)
-            self.folder.note_best(step, eval_loss)
+            self.folder.note_best(step, values)
 
     def export_all(self, step: int) -> list[str]:
         # An export from an earlier launch is renewed too, or it would be older than the adapter.
@@ -90,7 +91,9 @@ class Outputs:
             ) from error
 
     def _card(self, earlier: Path, step: int) -> bytes:
-        losses = {e["step"]: e["eval_loss"] for e in self.folder.metrics.read() if "eval_loss" in e}
+        kind = "reward" if self.options.reward else "loss"
+        name = f"eval_{kind}"
+        results = {e["step"]: e[name] for e in self.folder.metrics.read() if name in e}
         facts = {
             "Base model": f"`{without_folders(self.options.model)}`",
             "Its revision": self.base.revision and f"`{self.base.revision}`",
@@ -98,7 +101,7 @@ class Outputs:
             + ", calibrated" * bool(self.options.calibrate),
             "Data fingerprint": f"`{self.folder.record.settings['data']}`",
             "Step": step,
-            "Held-out loss": f"{losses[step]:.4f}" if step in losses else None,
+            f"Held-out {kind}": f"{results[step]:.4f}" if step in results else None,
         }
         return card.write(self.options, facts, config_text(self.options, to_publish=True), earlier)
 

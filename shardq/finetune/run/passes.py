@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +24,11 @@ from shardq.data.batches import (
 from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.teacher import Teacher
 from shardq.objectives.base import REFERENCE, Objective, Targets
+from shardq.objectives.distillation import Distillation
 from shardq.objectives.dpo import DPO
+from shardq.objectives.grpo import GRPO
 from shardq.objectives.reference import Reference, Snapshot
 from shardq.objectives.supervised import Supervised
 
@@ -34,6 +39,20 @@ Poll = Callable[[], None]
 
 
 def objective_of(options: Options) -> Objective:
+    if options.reward:
+        by_reply = options.grpo_loss == "gspo"
+        clip = options.clip or ((3e-4, 4e-4) if by_reply else (0.2,))
+        return GRPO(
+            temperature=options.temperature,
+            clip=(clip[0], clip[-1]),
+            by_reply=by_reply,
+            reuses=options.iterations > 1,
+            correction=options.sampler_correction,
+            kl_beta=options.kl_beta,
+        )
+    if options.teacher:
+        direction = options.teacher_kl or ("reverse" if options.generations else "forward")
+        return Distillation(direction == "reverse", options.temperature)
     return Supervised() if options.dpo_beta is None else DPO(options.dpo_beta)
 
 
@@ -47,8 +66,14 @@ class Part:
 class Passes:
     """Without a `reference`, an objective that needs one gets the model as it is now."""
 
-    def __init__(self, model: Model, options: Options, reference: Reference | None = None) -> None:
-        self._model, self._options = model, options
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        reference: Reference | None = None,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self._model, self._options, self._teacher = model, options, teacher
         self.objective, self.share = objective_of(options), DataShare.of(options)
         self._reference = None
         if self.objective.needs_reference:
@@ -63,8 +88,16 @@ class Passes:
         self, sequences: Sequence[PackedSequence], poll: Poll, training: bool, key: Hashable = None
     ) -> list[Part]:
         """This rank's micro-batches. A `key` promises the same sequences whenever it is given."""
-        mine = shares(sequences, self.share.rank, self.share.size, self._options.micro_batch_size)
-        parts = [self._part(own, training) for own in mine]
+        parts = self._parts(sequences, training)
+        for part in parts:
+            rollouts: list[Any] = [sample for row in part.rows for sample in row]
+            for name in self.objective.columns:
+                column = np.concatenate(
+                    [np.empty(0, np.float32), *(r.columns[name] for r in rollouts)]
+                )
+                part.targets.columns[name] = torch.from_numpy(column).to(
+                    self._model.device, non_blocking=True
+                )
         if self._reference:
             found = self._known.get(key) or self._of_reference(parts, poll, training)
             if key is not None:
@@ -96,8 +129,29 @@ class Passes:
         dist.all_reduce(total)
         return dict(zip(names, (total / (count * self.share.copies)).tolist(), strict=True))
 
+    @torch.no_grad()
+    def values_by_sample(self, sequences: Sequence[PackedSequence], poll: Poll) -> list[np.ndarray]:
+        """What a training pass would give each sample's targets, on every rank."""
+        mine = []
+        with self._model.computing_as_in_training(True):
+            for part in self._parts(sequences, training=True):
+                poll()
+                values = self._values(part).cpu().numpy()
+                for row in part.rows:
+                    ends = np.cumsum([count_targets([[sample]]) for sample in row])
+                    *own, values = np.split(values, ends)
+                    mine.append(own)
+        found, size = self.share.gather(mine), self.share.size
+        return [own for row in range(len(sequences)) for own in found[row % size][row // size]]
+
+    def _parts(self, sequences: Sequence[PackedSequence], training: bool) -> list[Part]:
+        mine = shares(sequences, self.share.rank, self.share.size, self._options.micro_batch_size)
+        return [self._part(own, training) for own in mine]
+
     def _values(self, part: Part) -> Tensor:
-        return self._model.per_token(part.batch.to(self._model.device), self.objective.per_token)
+        batch = part.batch.to(self._model.device)
+        teacher = self._teacher.logits(batch) if self._teacher else None
+        return self._model.per_token(batch, partial(self.objective.per_token, teacher=teacher))
 
     @torch.no_grad()
     def _of_reference(self, parts: list[Part], poll: Poll, training: bool) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from shardq.data.batches import PackedSequence, Sequences, count_tokens
 from shardq.finetune.run.passes import Part, Passes, Poll
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.teacher import Teacher
+from shardq.objectives.reference import Reference
 from shardq.parallel.norms import squares_here
 
 _FP16_LOSS_SCALE = 4096.0
@@ -54,11 +56,22 @@ def _optimizer(model: Model, trained: list[nn.Parameter], options: Options) -> A
 class Stepper:
     """Make it before loading a checkpoint: preferences are learned against the model as it is."""
 
-    def __init__(self, model: Model, options: Options) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        teacher: Teacher | None = None,
+        reference: Reference | None = None,
+    ) -> None:
         self.model, self._options = model, options
         # Runs on every rank before each micro-batch, and may raise to drop the step.
         self.poll: Poll = lambda: None
-        self._passes = Passes(model, options)
+        # Whether `poll` is going to raise. It is no collective, so a rank may ask at any time.
+        self.stop_is_near: Callable[[], bool] = lambda: False
+        # Those that further steps will learn from, which the weights no longer lead to.
+        self.rollouts: list[dict[str, Any]] = []
+        self.passes = Passes(model, options, reference, teacher)
+        self._teacher = teacher and teacher.fingerprint
         self._parameters = [p for p in model.module.parameters() if p.requires_grad]
         self.optimizer = _optimizer(model, self._parameters, options)
         self._reduces = True
@@ -69,7 +82,8 @@ class Stepper:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds beside the weights and the optimizer. Alike on all ranks."""
         scale = self.loss_scale if self.scaled else None
-        return {"loss_scale": scale, "calm_steps": self._calm_steps, "packs": self.model.packs}
+        state = {"loss_scale": scale, "calm_steps": self._calm_steps, "packs": self.model.packs}
+        return {**state, "teacher": self._teacher, "rollouts": self.rollouts}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         if state.get("packs", self.model.packs) != self.model.packs:
@@ -78,6 +92,13 @@ class Stepper:
                 "model now allows the opposite, so the steps would hold other samples; resume it "
                 "with the --attention and the version of transformers that it began with"
             )
+        if state.get("teacher") != self._teacher:
+            had = "another teacher, or other --teacher-bits" if state.get("teacher") else "none"
+            raise ValueError(
+                f"--teacher is {self._options.teacher}, but the run had {had}; resume it as it "
+                "began, or choose another --out"
+            )
+        self.rollouts = state.get("rollouts", [])
         if self.scaled and state["loss_scale"] is not None:
             self.loss_scale = state["loss_scale"]
             self._calm_steps = state.get("calm_steps", 0)  # Earlier releases did not count them.
@@ -87,7 +108,7 @@ class Stepper:
     ) -> dict[str, float]:
         """Learn from `sequences`, alike on all ranks, and return what there is to log."""
         self.optimizer.zero_grad()
-        parts = self._passes.parts(sequences, self.poll, training=True)
+        parts = self.passes.parts(sequences, self.poll, training=True)
         means, norm = self._gradients(parts, sequences, step)
         # An fp16 overflow repeats the step at a lower scale, so that no sequences are skipped.
         while self.loss_scale > 1 and not norm.isfinite():
@@ -108,7 +129,7 @@ class Stepper:
         return logged
 
     def evaluate(self, held_out: Sequences | Sequence[PackedSequence]) -> dict[str, float]:
-        return self._passes.evaluate(held_out, self.poll)
+        return self.passes.evaluate(held_out, self.poll)
 
     def _reduce_gradients(self, reduce: bool) -> None:
         if reduce != self._reduces:  # The switch visits every module.
@@ -120,10 +141,11 @@ class Stepper:
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The objective's means over all ranks, and the norm of the gradients that it leaves."""
         options, device, routers = self._options, self.model.device, self.model.routers
-        share, names = self._passes.share, self._passes.objective.names
+        share, names = self.passes.share, self.passes.objective.names
         self.optimizer.zero_grad()
         routers.start_step()
-        count, tokens = self._passes.count(sequences), count_tokens(sequences)
+        # A step of rollouts may have nothing to learn from, and then its gradients are zero.
+        count, tokens = self.passes.count(sequences) or 1, count_tokens(sequences) or 1
         total = torch.zeros(len(names), device=device)
         balance = torch.zeros(1, device=device)
         with self.model.dropping(options.seed, step, share.rank):
@@ -133,7 +155,7 @@ class Stepper:
                 self._reduce_gradients(part is parts[-1] or options.cpu_offload)
                 rows = [count_tokens([row]) for row in part.rows], part.batch.input_ids.shape
                 with routers.watching(*rows):
-                    loss, sums = self._passes.sums(part)
+                    loss, sums = self.passes.sums(part)
                 if routers.weight:
                     own = routers.loss(*rows) / tokens
                     loss, balance = loss + routers.weight * count * own, balance + own.detach()

@@ -2,7 +2,8 @@
 
 A thread on each rank posts a pulse to the job's store, with the number of collectives that the
 rank has entered. All ranks run the same collectives, so the one that the others wait for has
-entered the fewest. A process that is frozen, or whose node is, stops posting.
+entered the fewest. A process that is frozen, or whose node is, stops posting. A rank that
+samples replies enters none for a long time, and counts its tokens instead.
 """
 
 from __future__ import annotations
@@ -29,12 +30,19 @@ from shardq.finetune.console import say_error
 # Patience is counted in looks, not seconds, so a job that was suspended whole wakes up unharmed.
 LOOKS = 20
 _REMEDY = "Add --resume to go on; if it was only slow, raise --hang-timeout"
+_progress = 0
 
 
 class Pulse(NamedTuple):
     beat: int | None  # None once the rank has finished.
     collectives: int | None
     place: str
+    progress: int = 0
+
+
+def note_progress() -> None:
+    global _progress
+    _progress += 1
 
 
 class Judge:
@@ -49,7 +57,8 @@ class Judge:
         for rank, (last, now) in enumerate(zip(self._last, pulses, strict=False)):
             running = now.beat is not None
             silent = running and now.beat == last.beat
-            late = running and now.collectives == last.collectives and counts[rank] < most
+            still = (now.collectives, now.progress) == (last.collectives, last.progress)
+            late = running and still and counts[rank] < most
             self._silent[rank] = self._silent[rank] + 1 if silent else 0
             self._late[rank] = self._late[rank] + 1 if late else 0
         self._last = pulses
@@ -89,7 +98,7 @@ def _watch(
     for beat in itertools.count(1):
         finished, asked = done.wait(seconds / LOOKS), time.monotonic()
         try:
-            pulse = Pulse(None if finished else beat, collectives_entered(), places[me])
+            pulse = Pulse(None if finished else beat, collectives_entered(), places[me], _progress)
             store.set(keys[me], json.dumps(pulse))
             if finished:
                 return

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardq.finetune.settings import flags
-from shardq.finetune.settings.kinds import Column, Location, Setting, Token, without_folders
+from shardq.finetune.settings.kinds import Column, Location, Setting, Token
 
 _NULL = "tag:yaml.org,2002:null"
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
@@ -114,6 +114,5 @@ def dump(values: Mapping[str, Any], settings: Mapping[str, Setting], to_publish:
 def _plain(value: Any, setting: Setting, to_publish: bool) -> Any:
     if isinstance(setting.kind, Column):
         return dict(value)
-    hides = to_publish and isinstance(setting.kind, Location)
-    plain = without_folders if hides else setting.kind.plain
+    plain = setting.kind.public if to_publish else setting.kind.plain
     return [*map(plain, value)] if setting.many else plain(value)

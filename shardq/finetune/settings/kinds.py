@@ -14,6 +14,8 @@ from typing import Any, Literal
 from shardq.data.records.shapes import FIELDS
 from shardq.data.records.values import field_name
 
+SHIPPED_REWARD = "final_answer"
+
 
 class Kind:
     metavar = "NAME"
@@ -30,6 +32,10 @@ class Kind:
     def plain(self, value: Any) -> Any:
         """`value` for a config that is read from anywhere."""
         return value
+
+    def public(self, value: Any) -> Any:
+        """`value` for a config that may be published."""
+        return self.plain(value)
 
 
 class Switch(Kind):
@@ -100,6 +106,32 @@ class Location(Kind):
     def plain(self, value: Any) -> str:
         return os.path.abspath(value) if os.path.exists(value) else str(value)
 
+    def public(self, value: Any) -> str:
+        return without_folders(value)
+
+
+class Function(Kind):
+    """A Python function in a file or a module, or the reward that shardq ships."""
+
+    metavar = "FILE.py:NAME"
+
+    def convert(self, text: str) -> str:
+        source, _, name = text.rpartition(":")
+        if text != SHIPPED_REWARD and not (source and name.isidentifier()):
+            raise ValueError(f"{text!r} is not FILE.py:NAME, MODULE:NAME or {SHIPPED_REWARD}")
+        return os.path.expanduser(os.path.expandvars(text))
+
+    def split(self, text: str) -> list[str]:
+        pieces = re.split(rf"(:\w+|^{SHIPPED_REWARD}|(?<=[,\s]){SHIPPED_REWARD})[,\s]+", text)
+        return [a + b for a, b in zip(pieces[::2], [*pieces[1::2], ""], strict=True)]
+
+    def plain(self, value: str) -> str:
+        source, _, name = value.rpartition(":")
+        return f"{os.path.abspath(source)}:{name}" if source.endswith(".py") else value
+
+    def public(self, value: str) -> str:
+        return os.path.basename(value)
+
 
 def without_folders(path: str | Path) -> str:
     """A path's last name, for what may be published. A hub id stays whole."""
@@ -144,6 +176,8 @@ class Setting:
     shapes_adapter: bool = False  # A stored adapter decides it.
     # In `repeat.yaml`. Not so what only says how to launch, or is fitted to the next machine.
     repeated: Literal["always", "if given", "never"] = "always"
+    # It means nothing without one of these settings, and other runs do not store it.
+    needs: tuple[str, ...] = ()
 
     def accepts(self, stored: Any) -> bool:
         """Whether JSON's value `stored` is one that this setting can have."""
@@ -159,11 +193,11 @@ class Setting:
         return True
 
 
-def section(title: str) -> Callable[..., Any]:
+def section(title: str, **common: Any) -> Callable[..., Any]:
     """Gives a function that makes dataclass fields from the other arguments of `Setting`."""
 
     def declare(*arguments: Any, **keywords: Any) -> Any:
-        setting = Setting(title, *arguments, **keywords)
+        setting = Setting(title, *arguments, **common | keywords)
         return field(default=setting.default, metadata={"setting": setting})
 
     return declare

@@ -15,6 +15,7 @@ from shardq.finetune.settings import flags
 from shardq.finetune.settings.kinds import (
     Choice,
     Column,
+    Function,
     Kind,
     Location,
     Number,
@@ -28,6 +29,7 @@ from shardq.finetune.settings.share import DataShare
 from shardq.format import SERVED
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
+PROBLEMS = SAMPLE.with_name("problems.jsonl")  # The sample for --reward.
 EXPORTS = tuple(FORMATS)
 MICRO_BATCH_TOKENS = 4096
 RUN_VERSION = 4
@@ -44,10 +46,16 @@ _WHOLE, _POSITIVE, _REAL = Number(int), Number(int, 1), Number(float)
 _SWITCH, _NAME = Switch(), Kind()
 _FILE, _FOLDER, _SOURCE = Location("FILE"), Location("DIR"), Location("FILE", str)
 _MOST_RANK = 1 << 16
+_PROMPT_TOKENS = 1024  # What the default --seq-len leaves for a prompt, at least.
 
 _output = section("model and output")
 _data = section("data")
 _training = section("training")
+_replies = section(
+    "sampling, with --reward or --teacher", needs=("reward", "teacher"), defines_run_since=4
+)
+_reward = section("reinforcement learning", needs=("reward",), defines_run_since=4)
+_teacher = section("distillation", needs=("teacher",), defines_run_since=4)
 _adapter = section("the adapter")
 _speed = section("memory and speed")
 _report = section("reporting")
@@ -168,17 +176,21 @@ class Options:
     )
     steps: int | None = _training("optimizer steps, instead of --epochs", _POSITIVE)
     early_stopping: int = _training(
-        "stop after this many evaluations with no lower held-out loss; 0 for never", _WHOLE, 0
+        "stop after this many evaluations with no better held-out result; 0 for never", _WHOLE, 0
     )
     batch_size: int = _training(
-        "sequences in a step, over all ranks together",
+        "sequences in a step, or prompts to sample replies for, over all ranks together",
         _POSITIVE,
         8,
         sample_default=2,
         defines_run_since=1,
     )
     lr: float = _training(
-        "AdamW's peak learning rate", _REAL, 2e-4, sample_default=1e-3, defines_run_since=1
+        "AdamW's peak learning rate (default: 2e-4; 1e-5 with --reward; more for the samples)",
+        _REAL,
+        2e-4,
+        sample_default=1e-3,
+        defines_run_since=1,
     )
     warmup: float = _training(
         "steps, or a fraction below 1, in which the rate rises", _REAL, 0.05, defines_run_since=1
@@ -207,6 +219,75 @@ class Options:
     seed: int = _training(
         "fixes the adapter, split and order", Number(int, below=2**32), 0, defines_run_since=1
     )
+
+    reward: tuple[str, ...] = _reward(
+        "learn by GRPO from these functions, which have TRL's signature: FILE.py:NAME, "
+        "MODULE:NAME, or final_answer, which compares a reply with the column `answer`",
+        Function(),
+        (),
+        many=True,
+        in_fingerprint=True,
+        defines_run_since=None,
+    )
+    reward_weights: tuple[float, ...] = _reward(
+        "what each function counts for (default: 1)", Number(float, -(10**6)), (), many=True
+    )
+    reward_timeout: float = _reward(
+        "end the job when scoring a rank's replies takes this long; 0 for never",
+        Number(float, below=1e6, metavar="SECONDS"),
+        300,
+        defines_run_since=None,
+    )
+    grpo_loss: str = _reward(
+        "the mean over all tokens; over each reply first; over --max-new-tokens for each reply; "
+        "or as grpo, with one ratio for a reply",
+        Choice("dapo", "grpo", "dr-grpo", "gspo"),
+        "dapo",
+    )
+    scale_rewards: str | None = _reward(
+        "whose spread of rewards to divide by (default: group; none for dr-grpo)",
+        Choice("group", "batch", "none"),
+    )
+    kl_beta: float = _reward("the weight of the KL from the model as the run began", _REAL, 0.0)
+    mask_cut_off: bool = _reward(
+        "learn nothing from replies that reach --max-new-tokens", _SWITCH, False
+    )
+    iterations: int = _reward("steps that learn from the same replies", _POSITIVE, 1)
+    clip: tuple[float, ...] = _reward(
+        "how far a ratio may fall and rise in those steps: one number or two (default: 0.2; "
+        "3e-4 4e-4 for gspo)",
+        Number(float, zero=False),
+        (),
+        many=True,
+    )
+    sampler_correction: str = _reward(
+        "weight each token, or each reply, by its probability in the step over that in the sampler",
+        Choice("token", "reply", "none"),
+        "token",
+    )
+
+    teacher: str | None = _teacher(
+        "learn this model's distribution at each token: a folder or a hub id",
+        Location("MODEL", str),
+        in_fingerprint=True,
+        defines_run_since=None,
+    )
+    teacher_bits: str | None = _teacher(
+        "for the teacher's weights (default: 4; 16 if it is --model itself)", Choice("4", "16")
+    )
+    teacher_kl: str | None = _teacher(
+        "KL(teacher || student), or the reverse (default: reverse on the student's own replies, "
+        "forward on the data's answers)",
+        Choice("forward", "reverse"),
+    )
+
+    generations: int | None = _replies(
+        "replies to sample for each prompt (default: 8 with --reward; with --teacher 1, or 0 if "
+        "the data has answers)",
+        _WHOLE,
+    )
+    max_new_tokens: int = _replies("the longest reply", _POSITIVE, 512, sample_default=48)
+    temperature: float = _replies("for sampling, and for the loss", Number(float, zero=False), 1.0)
 
     adapter: str | None = _adapter(
         "continue from this PEFT adapter: a folder or a hub id",
@@ -339,6 +420,26 @@ class Options:
         """The most tokens that a sequence runs: one of preferences has two rows."""
         return self.seq_len * (1 if self.dpo_beta is None else 2)
 
+    @property
+    def step_sequences(self) -> int:
+        """The most sequences in a step."""
+        return self.batch_size * (self.generations or 1)
+
+    @property
+    def step_contents(self) -> str:
+        if self.generations:
+            return f"{self.batch_size} prompts x {self.generations} replies"
+        return f"{self.batch_size} sequences"
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.dpo_beta or self.kl_beta)
+
+    def uses(self, name: str) -> bool:
+        """Whether the setting `name` has a meaning in this run."""
+        needs = SETTINGS[name].needs
+        return not needs or any(getattr(self, other) for other in needs)
+
 
 SETTINGS: dict[str, Setting] = {
     f.name: f.metadata["setting"] for f in fields(Options) if f.metadata
@@ -370,8 +471,15 @@ def build(given: Mapping[str, Any], places: Mapping[str, str] | None = None) -> 
         "epochs": 3,
         "cache_dir": Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardq",
     }
+    if given.get("reward"):
+        values |= {"generations": 8, "lr": 1e-5}
+    if given.get("reward") or given.get("teacher"):
+        longest = given.get("max_new_tokens", Options.max_new_tokens)
+        values["seq_len"] = max(Options.seq_len, longest + _PROMPT_TOKENS)
     if not given.keys() & {"data", "plan"}:
         values |= {name: s.sample_default for name, s in SETTINGS.items() if s.sample_default}
+        if given.get("reward"):
+            values |= {"data": (str(PROBLEMS),), "lr": 1e-4}
     values |= {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
     values["export"] = tuple(dict.fromkeys(["adapter", *given.get("export", ())]))
     values.setdefault("lora_alpha", 2 * values.get("lora_rank", Options.lora_rank))
@@ -395,6 +503,38 @@ def _check(options: Options) -> None:
         raise ValueError("--early-stopping counts evaluations, so --eval-every must be above 0")
 
 
+def check_objective(options: Options) -> None:
+    """Not part of `build`, since --resume may yet supply the settings that others need."""
+    chosen = [flag(name) for name in ("dpo_beta", "reward", "teacher") if getattr(options, name)]
+    if len(chosen) > 1:
+        raise ValueError(f"give {chosen[0]} or {chosen[1]}, not both")
+    for name in sorted(options.given):
+        if not options.uses(name):
+            needed = " or ".join(map(flag, SETTINGS[name].needs))
+            raise ValueError(f"{flag(name)} has no effect without {needed}; add that, or remove it")
+    if options.reward and (options.generations or 0) < 2:
+        raise ValueError(
+            f"--generations is {options.generations}, but --reward compares the replies to a "
+            "prompt with each other; give at least 2"
+        )
+    if options.reward_weights and len(options.reward_weights) != len(options.reward):
+        raise ValueError(
+            f"--reward has {len(options.reward)} functions, and --reward-weights "
+            f"{len(options.reward_weights)} numbers; give one for each"
+        )
+    if len(options.clip) > 2:
+        raise ValueError(f"--clip has {len(options.clip)} numbers; give one, or a low and a high")
+
+
+def check_room(options: Options) -> None:
+    if options.generations and options.max_new_tokens >= options.seq_len:
+        longer = ", or raise --seq-len" * (options.seq_len < options.context)
+        raise ValueError(
+            f"--max-new-tokens {options.max_new_tokens} leaves no room for a prompt in a sequence "
+            f"of {options.seq_len} tokens; lower it{longer}"
+        )
+
+
 def fit_model(options: Options, positions: int | None) -> Options:
     """Keep sequences within the positions that the model was made for."""
     if not positions or positions < 0:
@@ -416,7 +556,7 @@ def fit_hardware(options: Options, world_size: int, gpu: bool, bf16: bool = True
             f"--expert-parallel {options.expert_parallel} must divide the number of ranks that "
             f"the model is sharded over, {shard_size}"
         )
-    share = math.ceil(options.batch_size / DataShare.of(options, world_size).size)
+    share = math.ceil(options.step_sequences / DataShare.of(options, world_size).size)
     most = options.micro_batch_size or max(MICRO_BATCH_TOKENS // options.sequence_tokens, 1)
     return replace(
         options,

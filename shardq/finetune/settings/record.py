@@ -6,7 +6,7 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,10 +17,17 @@ from shardq.finetune.settings.options import RUN_VERSION, SETTINGS, Options
 RECORD = "run.json"
 # The settings that decide what is learned. The others may change from one launch to the next.
 DEFINING = {name: s.defines_run_since for name, s in SETTINGS.items() if s.defines_run_since}
+# Those that every run has.
+_ALWAYS = {name: since for name, since in DEFINING.items() if not SETTINGS[name].needs}
 # Fingerprints stand for the files that these name.
 _INPUTS = ("data", "eval_data", "adapter")
 # What a config holds that changes no result.
 _IDLE_CONFIG_KEYS = {"transformers_version", "use_cache", "dtype", "torch_dtype"}
+
+
+def held_out_score(entry: Mapping[str, Any]) -> float | None:
+    """Of an evaluation's metrics; None for others. The lowest is the best."""
+    return -entry["eval_reward"] if "eval_reward" in entry else entry.get("eval_loss")
 
 
 class NewerRun(Exception):
@@ -34,12 +41,12 @@ class Record:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     settings: dict[str, Any]
     model_config: dict[str, Any] | None = None
-    best: dict[str, float] | None = None  # The `step` and `eval_loss` of the best adapter.
+    best: dict[str, float] | None = None  # Its `step`, and its `eval_loss` or `eval_reward`.
 
     @classmethod
     def of(cls, options: Options, config: Any, **inputs: Any) -> Record:
         """`inputs` are the number of steps, and fingerprints in place of the files' names."""
-        settings = {name: getattr(options, name) for name in DEFINING}
+        settings = {name: getattr(options, name) for name in DEFINING if options.uses(name)}
         settings["model"] = SETTINGS["model"].kind.plain(options.model)
         return cls(
             first_version=options.first_version,
@@ -53,7 +60,7 @@ class Record:
         fields = json.loads(text)
         if (version := fields["version"]) > RUN_VERSION:
             raise NewerRun
-        required = (*(n for n, since in DEFINING.items() if since <= version), "data", "steps")
+        required = (*(n for n, since in _ALWAYS.items() if since <= version), "data", "steps")
         settings = {name: fields["settings"][name] for name in required}
         if version == 1:
             record = cls.of_version_1(settings)
@@ -76,14 +83,16 @@ class Record:
 
     def _is_sound(self) -> bool:
         settings, best = self.settings, self.best
+        flags = {*_ALWAYS, "steps"} | DEFINING.keys() & settings.keys()
+        score: Any = best and held_out_score(best)
         return (
             type(self.version) is type(self.first_version) is int
             and 1 <= self.first_version <= self.version
             and isinstance(self.id, str)
             and isinstance(self.model_config, dict | None)
-            and all(SETTINGS[name].accepts(settings[name]) for name in (*DEFINING, "steps"))
+            and all(SETTINGS[name].accepts(settings[name]) for name in flags)
             and all(isinstance(settings.get(name), str | None) for name in _INPUTS)
-            and (best is None or (type(best["step"]) is int and math.isfinite(best["eval_loss"])))
+            and (best is None or (type(best["step"]) is int and math.isfinite(score)))
         )
 
     def text(self) -> str:
@@ -115,7 +124,7 @@ def _as_json(values: Any) -> Any:
 
 
 def _added_after(version: int) -> dict[str, Any]:
-    later = {name: SETTINGS[name].default for name, since in DEFINING.items() if since > version}
+    later = {name: SETTINGS[name].default for name, since in _ALWAYS.items() if since > version}
     return _as_json(later | {"adapter": None})
 
 

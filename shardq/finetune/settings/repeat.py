@@ -30,6 +30,7 @@ def config_text(options: Options, to_publish: bool = False) -> str:
     left_out = {"epochs"} if options.steps else set()
     left_out |= {"data"} if options.data == Options.data else set()
     left_out |= set(ADAPTER_SHAPE) - options.given if options.adapter else set()
+    left_out |= {name for name in SETTINGS if not options.uses(name)}
     values = {
         name: getattr(options, name)
         for name, setting in SETTINGS.items()
@@ -90,13 +91,16 @@ def _defining(folder: Path) -> dict[str, Any]:
     if (record := Record.read(folder)) is None:
         return {}
     settings = record.settings
-    unused = ADAPTER_SHAPE if settings["adapter"] else ()
-    return {name: settings[name] for name in (*DEFINING, "steps") if name not in unused}
+    unused = set(ADAPTER_SHAPE if settings["adapter"] else ())
+    return {
+        name: settings[name] for name in (*DEFINING, "steps") if name in settings.keys() - unused
+    }
 
 
 def _describes(options: Options, defining: dict[str, Any]) -> bool:
     """Whether the run had the default for each defining setting or input that was left out."""
     left_out = defining.keys() - options.given - {"steps", "dtype"}
+    left_out -= {"generations"} if options.generations is None and options.teacher else set()
     with suppress(ValueError):  # A command in full does not need that file.
         stored = read(options.out, overridden_by(options.given)).values
         if any(SETTINGS[n].in_fingerprint and v != getattr(options, n) for n, v in stored.items()):

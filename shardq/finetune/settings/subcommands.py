@@ -78,12 +78,15 @@ SUBCOMMANDS = {
         },
     ),
     "eval": Subcommand(
-        "Print the held-out loss with the adapter and without it.",
+        "Print the held-out loss or reward with the adapter and without it.",
         {
             **_of_the_run(
                 "data (default: the run's)",
                 *_READING,
                 "dpo_beta",
+                "max_new_tokens",
+                reward="score the likeliest reply to each prompt with these functions",
+                teacher="measure the divergence from this model",
                 data="held-out files, of which every sample counts; each gets a loss",
             ),
             **_BASE,

@@ -65,7 +65,7 @@ def _recorded_base(adapter: Path) -> str | None:
 def _check_paths(options: Options, with_data: bool) -> None:
     """Those that cannot be hub ids. The others are looked up when they are read."""
     for name, setting in SETTINGS.items():
-        read_now = name in ("model", "adapter") or with_data
+        read_now = name in ("model", "adapter", "teacher") or with_data
         if isinstance(setting.kind, Location) and name not in ("out", "cache_dir") and read_now:
             value = getattr(options, name)
             for path in filter(None, value or () if setting.many else [value]):

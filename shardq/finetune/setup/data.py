@@ -16,7 +16,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from shardq import _world
 from shardq.data import overlap, released
 from shardq.data.batches import Sequences, arrange, held_out_count
-from shardq.data.corpus import Corpus, tokenize
+from shardq.data.corpus import Corpus, has_answers, tokenize
 from shardq.data.read import sources
 from shardq.data.read.files import File
 from shardq.data.records.shapes import PAIR
@@ -47,6 +47,15 @@ class Data:
     def fingerprint(self) -> str:
         return f"{self.train.corpus.fingerprint}/{len(self.train.order)}"
 
+    @property
+    def columns(self) -> list[str]:
+        """Of prompts: those that any record has."""
+        return [*dict.fromkeys(self.train.corpus.fields + self.held_out.corpus.fields)]
+
+    def first_prompts(self, count: int) -> list[list[int]]:
+        part = self.held_out if len(self.held_out) else self.train
+        return [part.corpus[index][0].tolist() for index in part.order[:count]]
+
     def describe(self, tokenizer: Any, seq_len: int) -> list[str]:
         corpus = self.train.corpus
         samples = corpus.samples[self.train.order]
@@ -60,6 +69,9 @@ class Data:
             f"({tokens / (len(self.train) * rows * seq_len):.0%} full)",
             *dict.fromkeys(corpus.remarks + self.held_out.corpus.remarks),
         ]
+        if corpus.fields:
+            lines[0] = lines[0].replace("samples", "prompts")
+            lines[1] = f"{tokens:,} tokens, at most {samples['length'].max():,} in a prompt"
         if tokenizer.chat_template == PLAIN_TEMPLATE:
             lines.append("the tokenizer has no chat template: chats use 'User:' and 'Assistant:'")
         return lines
@@ -70,8 +82,12 @@ class Data:
         samples = np.bincount(origins, minlength=names) // (2 if corpus.paired else 1)
         targets = np.bincount(origins, corpus.samples["targets"][order], minlength=names)
         return [
-            f"{options.data[index]} x {weight:g}: {samples[index]:,} an epoch, "
-            f"{targets[index] / targets.sum():.0%} of the tokens with loss"
+            f"{options.data[index]} x {weight:g}: {samples[index]:,} an epoch"
+            + (
+                ""
+                if corpus.fields
+                else f", {targets[index] / targets.sum():.0%} of the tokens with loss"
+            )
             for index, weight in enumerate(options.data_weights)
         ]
 
@@ -150,16 +166,32 @@ def released_fingerprint(options: Options, tokenizer: Any) -> str | None:
     )[0]
 
 
-def _build(options: Options, encoder: Encoder) -> _Built:
-    paired = options.dpo_beta is not None
-    settings = (encoder, options.seq_len, options.cache_dir, dict(options.columns), paired)
+def choose_generations(options: Options) -> Options:
+    """With a teacher, the student samples replies unless the data has answers. A collective."""
+    if not options.teacher or options.generations is not None:
+        return options
+    names, columns = options.data or options.eval_data or (), dict(options.columns)
+    found = _world.together_without_timeout(
+        lambda: _world.rank() == 0 and has_answers(names, columns, _rules(options))
+    )
+    return replace(options, generations=0 if _world.gather(found)[0] else 1)
+
+
+def _rules(options: Options) -> Rules:
     began_earlier = options.first_version < 3  # Such a run goes on with the samples that it had.
-    rules = Rules(
+    return Rules(
         documents=options.txt == "document",
+        prompts=bool(options.generations),
         disliked=options.disliked or ("learn" if began_earlier else "refuse"),
         is_output=partial(contents.is_output, options),
         keeps_repeats=began_earlier,
     )
+
+
+def _build(options: Options, encoder: Encoder) -> _Built:
+    paired, rules = options.dpo_beta is not None, _rules(options)
+    longest = options.seq_len - options.max_new_tokens * rules.prompts
+    settings = (encoder, longest, options.cache_dir, dict(options.columns), paired)
     other = tokenize(options.eval_data, *settings, rules) if options.eval_data else None
     if other and not options.data:  # There is only something to evaluate.
         return _arrange(other, other, options)
@@ -179,7 +211,7 @@ def _arrange(corpus: Corpus, other: Corpus, options: Options) -> _Built:
     else:
         count = held_out_count(len(corpus) // group, options.eval_size)
         ours, theirs = range(count, len(corpus) // group), range(count)
-    layout = options.seq_len, options.pack, options.seed
+    layout = options.seq_len, options.pack and not options.generations, options.seed
     train = arrange(corpus, ours, *layout, options.data_weights)
     held_out = arrange(other, theirs, *layout)
     names = len(options.eval_data or ())

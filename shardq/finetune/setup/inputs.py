@@ -17,9 +17,10 @@ from transformers.utils import (
 
 from shardq import _world
 from shardq.checkpoint.folder import sha256
-from shardq.finetune import loop
 from shardq.finetune.console import say
-from shardq.finetune.settings.options import Options, fit_hardware, fit_model
+from shardq.finetune.rl.rewards import names_of
+from shardq.finetune.run.source import count_steps
+from shardq.finetune.settings.options import Options, check_room, fit_hardware, fit_model
 from shardq.finetune.settings.record import Record
 from shardq.finetune.setup import base, stop_tokens
 from shardq.finetune.setup.adapter import adapter_for, stored_folder
@@ -67,6 +68,7 @@ def fit_device(options: Options, device: torch.device) -> Options:
 
 def read_samples(options: Options, config: Any, tokenizer: Any) -> Data:
     with _world.together():
+        check_room(options)
         end_tokens = stop_tokens.end_tokens(options.model, config, tokenizer)
         adapter = adapter_for(options, config)  # A mistyped target should not wait for the data.
     say("note", *adapter.notes)
@@ -99,7 +101,8 @@ def read_data(options: Options, config: Any, tokenizer: Any) -> Data:
             f"--lr {options.lr:g} is far too high for DPO, which then tends to make both answers "
             "unlikely; 5e-6 to 2e-5 is usual",
         )
-    stops, adds_end_token = data.train.corpus.stop_tokens, options.first_version > 1
+    stops = data.train.corpus.stop_tokens
+    adds_end_token = options.first_version > 1 and not options.generations
     end_tokens = stop_tokens.end_tokens(options.model, config, tokenizer)
     say("stop", *stop_tokens.describe(stops, end_tokens, tokenizer, adds_end_token))
     return data
@@ -112,7 +115,9 @@ def describe_run(options: Options, config: Any, data: Data) -> Record:
         adapter=options.adapter and _adapter_fingerprint(options.adapter),
         data=data.fingerprint,
         eval_data=data.held_out.corpus.fingerprint if options.eval_data else None,
-        steps=loop.count_steps(options, data),
+        steps=count_steps(options, data),
+        # Only their names, so that a function can be mended or moved before --resume.
+        **({"reward": names_of(options.reward)} if options.reward else {}),
     )
 
 

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
@@ -13,6 +14,7 @@ from shardq import _world
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.adapter import adapter_for, packs_altup
 from shardq.hf.adapters import lora_weights
+from shardq.hf.load import classes
 from shardq.hf.load.build import dense_model
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -48,8 +50,28 @@ def _is_not_the_head(module: Any, name: str) -> bool:
     return "lm_head" not in name
 
 
+def teacher_options(options: Options, config: Any, bits: int) -> dict[str, Any]:
+    """`model_options` for the teacher, which has `config`."""
+    return {
+        "auto_class": classes.default_class(config, LoraConfig(task_type="CAUSAL_LM")),
+        "replicate_adapter": not options.cpu_offload,  # One rank then runs without FSDP2.
+        "dtype": DTYPES[options.dtype],
+        **({"filter_fn": lambda *_: False} if bits == 16 else {}),
+    }
+
+
 def build_options(options: Options, config: Any, device: torch.device) -> dict[str, Any]:
     """The keywords of `from_pretrained` that the flags stand for."""
+    return {
+        **model_options(options, config),
+        **({"revision": options.revision} if options.revision else {}),
+        "expert_parallel": options.expert_parallel,
+        **sharding_options(options, config, device),
+    }
+
+
+def sharding_options(options: Options, config: Any, device: torch.device) -> dict[str, Any]:
+    """Those that a teacher takes too."""
     dtype, replicas = DTYPES[options.dtype], _world.size() // options.shard_size
     if replicas > 1:
         shape, names = (replicas, options.shard_size), ("replicate", "shard")
@@ -64,10 +86,7 @@ def build_options(options: Options, config: Any, device: torch.device) -> dict[s
     # SDPA would drop the cap on attention scores without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return {
-        **model_options(options, config),
-        **({"revision": options.revision} if options.revision else {}),
         "mesh": mesh,
-        "expert_parallel": options.expert_parallel,
         "fsdp_options": fsdp,
         "attn_implementation": options.attention or ("eager" if capped else None),
     }

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardq.finetune.settings.options import Options
+from shardq.finetune.settings.options import Options, check_room
 from shardq.finetune.settings.share import DataShare
+from shardq.finetune.setup import teacher
 from shardq.finetune.setup.memory import GIB
-from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options
+from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options, teacher_options
+from shardq.generation import cache
+from shardq.generation.scheduler import PREFILL_TOKENS
+from shardq.hf import tree
 from shardq.hf.families.blocks import specs_of
 from shardq.hf.load.build import text_blocks, unsharded
 from shardq.hf.optimize.experts import expert_layers, stack_names
 from shardq.kernels.grouped import DECODED_BYTES
 from shardq.nn.block.sizes import Sizes, sizes_of
-from shardq.nn.loss import chunk_tokens
+from shardq.nn.loss import FLOAT_LOGITS, chunk_tokens
 from shardq.parallel import experts
 from shardq.tensor import NF4Tensor
 
 # cuBLAS's workspaces, one for the forward thread and one for the backward thread.
 _WORKSPACES = 64 << 20
+# A divergence holds about this many float32 tensors of a piece of the logits.
+_DIVERGENCE_TENSORS = 8
+_SAMPLING = (
+    "Sampling is counted with all replies at once, and all prompts and replies at their longest.\n"
+    "With less memory, fewer run at once."
+)
 
 
 def _pinned(size: int) -> int:
@@ -40,6 +49,7 @@ class Plan:
     gathered: int  # Bytes that a step's all-gathers deliver, the rank's own shard included.
     host: int
     routed: int  # Bytes of tokens that a step sends to other ranks' experts, if routing is even.
+    sampling: dict[str, int]  # What else is alive while all of a rank's replies run at once.
 
     @property
     def parts(self) -> dict[str, int]:
@@ -49,53 +59,137 @@ class Plan:
     def peak(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def sampling_peak(self) -> int:
+        """With less memory, fewer replies run at once, so this is no part of `peak`."""
+        return sum(self.resident.values()) + sum(self.sampling.values())
+
+
+def _of_teacher(options: Options) -> Options:
+    return replace(options, activations="recompute", compute=None, expert_parallel=1)
+
 
 class Planner:
-    def __init__(self, config: Any, options: Options, ranks: int) -> None:
+    def __init__(self, config: Any, options: Options, ranks: int, teaches: bool = False) -> None:
         self._options, self._ranks, self._config = options, ranks, config.get_text_config()
         self._width = DTYPES[options.dtype].itemsize
-        adapter = model_options(options, config)
+        if teaches:
+            adapter = teacher_options(options, config, teacher.bits(options))
+        else:
+            adapter = model_options(options, config)
         self._replicated = adapter.pop("replicate_adapter")
         self._model = unsharded(config, **adapter)
-        self._blocks = text_blocks(self._model.get_base_model())
+        self._blocks = text_blocks(tree.base_model(self._model))
         self._largest = max(self._blocks, key=lambda b: sum(p.numel() for p in b.parameters()))
-        specs = specs_of(self._model.get_base_model())
-        self._sizes = list(map(sizes_of, specs)) or [self._guess_sizes()]
+        self._specs = specs_of(tree.base_model(self._model))
+        self._sizes = list(map(sizes_of, self._specs)) or [self._guess_sizes()]
         stacks = {layer.experts: stack_names(layer.experts) for layer in expert_layers(self._model)}
         experts.check_sizes(stacks, options.shard_size, options.expert_parallel)
         # What expert parallelism takes out of its block: stacks are spread, biases stay whole.
         self._spread_layers = list(stacks) if options.expert_parallel > 1 else []
         self._spread = {p for module in self._spread_layers for p in module.parameters()}
+        self._teacher = None
+        if teaches:
+            self._model.requires_grad_(False)
+        elif options.teacher:
+            self._teacher = Planner(teacher.read_config(options), _of_teacher(options), ranks, True)
 
     def under(self, options: Options) -> Planner:
         """The same model with other memory flags, which spares building it again."""
         other = copy.copy(self)
         other._options, other._width = options, DTYPES[options.dtype].itemsize
         other._replicated = self._replicated and not options.cpu_offload
+        other._teacher = self._teacher and self._teacher.under(_of_teacher(options))
         return other
 
     def plan(self, packed: bool = True) -> Plan:
         """For NF4 weights, or for the same job with the base left in 16 bits."""
-        options, model, shards = self._options, self._model, self._options.shard_size
+        plan = self._own_plan(packed)
+        if self._teacher:
+            self._teacher._teach(plan)
+        return plan
 
-        def gathered(parameters: Iterable[nn.Parameter]) -> int:
-            moved = (p for p in parameters if not self._stays_whole(p))
+    def _teach(self, plan: Plan) -> None:
+        """Add this model to its student's `plan`. Its forward comes before the student's."""
+        options, own = self._options, self._own_plan(True)
+        blocks, ends, root = self._gathers(True)
+        if not options.cpu_offload:
+            plan.resident["teacher's shards"] = own.resident["weight shards"]
+        if root:  # With no backward, FSDP2 leaves these gathered.
+            plan.resident["teacher's gathered"] = root
+        plan.host += own.host
+        plan.gathered += (
+            self._passes() * (root + sum(ends) + sum(blocks)) * (options.shard_size > 1)
+        )
+        tokens, head = self._tokens(), self._model.get_output_embeddings().weight
+        is_copied = not self._stays_whole(head) or isinstance(head, NF4Tensor)
+        kept = self._width * (tokens * head.shape[1] + head.numel() * is_copied)
+        logits = len(head) * min(chunk_tokens(len(head)), tokens)
+        floats = 4 * _DIVERGENCE_TENSORS * min(FLOAT_LOGITS, logits)
+        plan.moments["gathering the head"]["working memory"] += kept
+        plan.moments["loss"]["working memory"] += kept + self._width * logits + floats
+        earlier = plan.moments["loss"]["adapter gradients"]
+        in_block = own.moments["last block's backward"]
+        plan.moments["teacher's forward"] = {
+            "adapter gradients": earlier,
+            "gathered weights": max(in_block["gathered weights"] - root, 2 * max(ends, default=0)),
+            "saved activations": 0,
+            "working memory": in_block["working memory"] // 2 + kept,
+        }
+
+    def _gathers(self, packed: bool) -> tuple[list[int], list[int], int]:
+        """The gathered bytes of each block, of each end that is gathered alone, and of the rest."""
+
+        def gathered(module: nn.Module) -> int:
+            moved = (p for p in module.parameters() if not self._stays_whole(p))
             return sum(self._gathered_over(p) * self._shard_bytes(p, packed) for p in moved)
 
+        head, embedding = self._model.get_output_embeddings(), self._model.get_input_embeddings()
+        blocks = [*map(gathered, self._blocks)]
+        ends = [] if head.weight is embedding.weight else [gathered(embedding), gathered(head)]
+        return blocks, ends, gathered(self._model) - sum(blocks) - sum(ends)
+
+    def _tokens(self) -> int:
+        return self._options.micro_batch_size * self._options.sequence_tokens
+
+    def _passes(self) -> int:
+        options = self._options
+        share = math.ceil(options.step_sequences / DataShare.of(options, self._ranks).size)
+        return math.ceil(share / options.micro_batch_size)
+
+    def _sampling(self, gathered: int) -> dict[str, int]:
+        """With the longest prompts and replies. The replies to a prompt share its pages."""
+        options = self._options
+        if not options.generations:
+            return {}
+        replies = math.ceil(options.step_sequences / self._ranks)
+        prompt = options.seq_len - options.max_new_tokens
+        tokens = math.ceil(replies / options.generations) * prompt
+        tokens += replies * (options.max_new_tokens + cache.PAGE)
+        dtype, config = DTYPES[options.dtype], self._config
+        stored = tokens * cache.bytes_per_token(self._specs, dtype)
+        stored += replies * cache.bytes_per_sequence(self._specs)
+        if not self._specs:  # transformers' cache shares nothing.
+            stored = 2 * replies * options.seq_len * len(self._blocks) * config.hidden_size
+            stored *= self._width
+        prefill = PREFILL_TOKENS * self._width * max(sizes.working for sizes in self._sizes) // 2
+        logits = replies * config.vocab_size * 16  # With their copies in float32.
+        return {
+            "gathered weights": gathered,
+            "KV cache": stored,
+            "working memory": max(prefill, logits) + self._decoded_bytes() + _WORKSPACES,
+        }
+
+    def _own_plan(self, packed: bool) -> Plan:
+        options, model, shards = self._options, self._model, self._options.shard_size
         everything = list(model.parameters())
         adapter = sum(self._shard_bytes(p, packed) for p in everything if p.requires_grad)
         frozen = sum(self._shard_bytes(p, packed) for p in everything) - adapter
         adapter = adapter * 4 // self._width
-        blocks = [gathered(block.parameters()) for block in self._blocks]
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        ends = [] if head.weight is embedding.weight else [embedding, head]
-        end_sizes = [gathered(end.parameters()) for end in ends]
-        root = gathered(everything) - sum(blocks) - sum(end_sizes)
-        head_bytes = max(end_sizes, default=0)
+        blocks, end_sizes, root = self._gathers(packed)
+        head, head_bytes = model.get_output_embeddings(), max(end_sizes, default=0)
 
-        tokens = options.micro_batch_size * options.sequence_tokens
-        share = math.ceil(options.batch_size / DataShare.of(options, self._ranks).size)
-        passes = math.ceil(share / options.micro_batch_size)
+        tokens, passes = self._tokens(), self._passes()
         hidden = tokens * self._config.hidden_size * self._width
         kept = tokens * self._width * sum(s.saved for s in self._sizes) // len(self._sizes)
         working = tokens * self._width * max(sizes.working for sizes in self._sizes)
@@ -146,16 +240,20 @@ class Planner:
             ),
         }
         host = len(blocks) * _pinned(hidden) * (options.activations == "offload")
-        host += adapter * (options.dpo_beta is not None)  # The reference's values.
+        host += adapter * options.has_reference  # The reference's values.
         if options.cpu_offload:
             # Each shard is pinned alone, and so is its gradient. The optimizer's moments are not.
             sizes = [(self._shard_bytes(p, packed), p.requires_grad) for p in everything]
             pinned = (2 * _pinned(n * 4 // self._width) if own else _pinned(n) for n, own in sizes)
             state, host = {}, host + sum(pinned) + trained - adapter
         traffic = passes * (root + sum(end_sizes) + 2 * sum(blocks))
-        if options.dpo_beta is not None:  # The reference's forward.
+        if options.has_reference:  # Its forward.
             traffic += passes * (root + sum(end_sizes) + sum(blocks))
-        return Plan(state, moments, traffic * (shards > 1), host, passes * self._routed(hidden))
+        whole = root + sum(end_sizes) + sum(blocks)
+        if options.generations:  # The weights are gathered once for a round.
+            traffic += whole // options.iterations
+        routed, sampling = passes * self._routed(hidden), self._sampling(whole)
+        return Plan(state, moments, traffic * (shards > 1), host, routed, sampling)
 
     def _decoded_bytes(self) -> int:
         """The most of a block's weights that is decoded at once."""
@@ -169,7 +267,7 @@ class Planner:
         ranks, options = self._options.expert_parallel, self._options
         others = (ranks - 1) * (1 - (1 - 1 / ranks) ** self._experts_a_token())
         # There and back, in forward and in backward. Recomputing needs only the way there.
-        trips = 4 + (options.activations != "keep") + 2 * (options.dpo_beta is not None)
+        trips = 4 + (options.activations != "keep") + 2 * options.has_reference
         return round(len(self._spread_layers) * trips * others * hidden_bytes)
 
     def _experts_a_token(self) -> int:
@@ -228,10 +326,14 @@ def _describe_auto(planner: Planner, options: Options) -> list[str]:
 
 def describe(config: Any, options: Options) -> str:
     ranks = options.plan or 1
+    check_room(options)
     planner = Planner(config, options, ranks)
     ours, dense = planner.plan(), planner.plan(packed=False)
     table = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
     table["peak allocated"] = ours.peak, dense.peak
+    if ours.sampling:
+        table["KV cache"] = ours.sampling["KV cache"], dense.sampling["KV cache"]
+        table["peak while sampling"] = ours.sampling_peak, dense.sampling_peak
     if ours.host:
         table["pinned on the host"] = ours.host, dense.host
     table["all-gathered a step"] = ours.gathered, dense.gathered
@@ -240,7 +342,7 @@ def describe(config: Any, options: Options) -> str:
     return "\n".join(
         [
             f"{options.model} on {ranks} GPU{'s' * (ranks > 1)}: "
-            f"{options.batch_size} sequences a step, {options.micro_batch_size} x "
+            f"{options.step_contents} a step, {options.micro_batch_size} x "
             f"{options.sequence_tokens} tokens at a time a rank, "
             f"activations: {options.activations}",
             "",
@@ -248,6 +350,7 @@ def describe(config: Any, options: Options) -> str:
             *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in table.items()),
             "",
             "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
+            *[_SAMPLING] * bool(ours.sampling),
             *(_describe_auto(planner, options) if options.activations == "auto" else ()),
         ]
     )

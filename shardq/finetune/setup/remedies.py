@@ -52,7 +52,7 @@ def _changes(options: Options) -> Iterator[dict[str, Any]]:
     if options.dtype == "fp32":
         yield {"dtype": "bf16"}
     length = options.seq_len
-    while (length := length // 2) >= _SHORTEST:
+    while (length := length // 2) >= _SHORTEST + options.max_new_tokens * bool(options.generations):
         yield {"seq_len": length}
 
 

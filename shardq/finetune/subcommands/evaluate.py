@@ -1,16 +1,22 @@
-"""`shardq eval`: the held-out loss with the adapter and without it."""
+"""`shardq eval`: the held-out loss or reward with the adapter and without it."""
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from shardq.finetune import loop
+from shardq import _world
 from shardq.finetune.console import say
-from shardq.finetune.run.passes import Passes
-from shardq.finetune.setup import inputs
+from shardq.finetune.rl.rewards import Rewards
+from shardq.finetune.rl.rollouts import Rollouts
+from shardq.finetune.run.source import Source
+from shardq.finetune.run.step import Stepper
+from shardq.finetune.setup import inputs, teacher
+from shardq.finetune.setup.data import choose_generations
 from shardq.finetune.setup.model import Model
 from shardq.finetune.subcommands.trained import Trained
 from shardq.parallel import shards
@@ -33,20 +39,29 @@ def run(trained: Trained) -> None:
         options = replace(options, eval_data=options.data)
     if options.eval_data:
         options = replace(options, data=(), data_weights=())
+    with _world.together():
+        teacher.check(options, trained.tokenizer)
+    options = choose_generations(options)
     data = inputs.read_samples(options, trained.config, trained.tokenizer)
     if not len(data.held_out):
         raise ValueError("the run held out no samples; name some with --data")
-    model = Model(trained.load(), options, trained.device)
-    if options.pack and not model.packs:
-        data = data.unpacked(options)
+    with Rewards(options, data.columns) if options.reward else nullcontext() as rewards:
+        model = Model(trained.load(), options, trained.device)
+        taught_by = teacher.Teacher(options, model) if options.teacher else None
+        if options.pack and not model.packs:
+            data = data.unpacked(options)
 
-    corpus, rows = data.held_out.corpus, len(data.held_out.order)
-    counted = f"{data.held_out.count():,} " + ("pairs" if corpus.paired else "tokens with loss")
-    say("data", counted + f" in {rows:,} samples" * (not corpus.paired), *corpus.remarks)
-    passes = Passes(model, options, reference=partial(_without_adapter, model))
-    tuned = loop.held_out_losses(passes.evaluate, data)
-    with _without_adapter(model):
-        plain = loop.held_out_losses(passes.evaluate, data)
+        corpus, rows = data.held_out.corpus, len(data.held_out.order)
+        counted = f"{data.held_out.count():,} " + ("pairs" if corpus.paired else "tokens with loss")
+        counted += f" in {rows:,} samples" * (not corpus.paired)
+        say("data", f"{rows:,} prompts" if options.generations else counted, *corpus.remarks)
+        stepper = Stepper(model, options, taught_by, partial(_without_adapter, model))
+        source = Source(stepper, data, options)
+        if options.generations:
+            source = Rollouts(stepper, data, options, trained.tokenizer, rewards)
+        tuned = source.evaluate(0)
+        with _without_adapter(model):
+            plain = defaultdict(lambda: math.nan, source.evaluate(0))
     width = max(map(len, tuned))
     say(
         "result",

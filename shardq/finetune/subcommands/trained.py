@@ -29,6 +29,8 @@ _ADAPTERS = ("adapter", BEST)
 # The run's settings that choose its samples, and those that say how any data is read.
 _SAMPLES = ("data", "data_weights", "eval_data", "eval_size", "seed", "prompts", "out")
 _READING = ("columns", "txt", "disliked", "seq_len", "pack", "dpo_beta", "batch_size")
+# How the run treats its data, if it has a reward or a teacher.
+_OBJECTIVE = tuple(name for name, setting in SETTINGS.items() if setting.needs)
 # With one of these, the user has asked for another base than that of the run.
 _OTHER_BASE = {"model", "table", "quantize_embeddings", "dtype", "uncalibrated"}
 
@@ -102,7 +104,12 @@ def find(request: Request, device: torch.device) -> Trained:
             record = BaseRecord.of_run(stored)
         of_run = repeat.read(run).values if run else {}
         kept = (*_READING, *(() if "data" in request.given else _SAMPLES))
+        if request.name == "eval" or (request.name == "export" and "data" not in request.given):
+            kept += _OBJECTIVE
         values = {name: of_run[name] for name in kept if name in of_run}
+        if request.given.keys() & {"reward", "teacher", "dpo_beta"}:  # In place of the run's.
+            replaced = {*_OBJECTIVE, "dpo_beta"} - {"max_new_tokens", "temperature"}
+            values = {name: value for name, value in values.items() if name not in replaced}
         values |= record.settings if record else {}
         values |= {n: v for n, v in request.given.items() if n in SETTINGS and n != "out"}
         options = base.choose(build(values | {"adapter": adapter}), check_data=False)

@@ -1,0 +1,1 @@
+"""Learning from the model's own replies: sampling them, and scoring them."""
