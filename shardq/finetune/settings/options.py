@@ -428,7 +428,8 @@ class Options:
     @property
     def step_contents(self) -> str:
         if self.generations:
-            return f"{self.batch_size} prompts x {self.generations} replies"
+            replies = "replies" if self.generations > 1 else "reply"
+            return f"{self.batch_size} prompts x {self.generations} {replies}"
         return f"{self.batch_size} sequences"
 
     @property
