@@ -93,18 +93,15 @@ class Rank(Loop):
         return self.sent * self.blocks / self.running
 
     def count(self, tiled: bool) -> dict[str, Any]:
-        """Between 2^19 and 2^20 tokens on this rank. Short rows spare the CPU's attention."""
-        peaks, tokens = [], 2**19 // _SHORTER
-        for own in (tokens, 2 * tokens):
-            ids = torch.ones(own * self.ranks // 64, 64, dtype=torch.long)
-            limits = shrunk(_SHORTER, _NARROWER) if tiled else without_tiles()
-            with limits, self.exchanging(), LiveBytes() as live:
-                self.model(ids, labels=ids).loss.backward()
-            self.model.zero_grad()
-            peaks.append(live.peak)
+        """For 2^20 tokens on this rank. Short rows spare the CPU's attention."""
+        tokens = 2**20 // _SHORTER
+        ids = torch.ones(tokens * self.ranks // 64, 64, dtype=torch.long)
+        limits = shrunk(_SHORTER, _NARROWER) if tiled else without_tiles()
+        with limits, self.exchanging(), LiveBytes() as live:
+            self.model(ids, labels=ids).loss.backward()
         return {
-            "live KB for each of a rank's tokens": (peaks[1] - peaks[0]) / tokens * _NARROWER / 1e3,
-            "KB sent for each, all blocks": self._sent_by_all() / (2 * tokens) * _NARROWER / 1e3,
+            "live KB for each of a rank's tokens": live.peak / tokens * _NARROWER / 1e3,
+            "KB sent for each, all blocks": self._sent_by_all() / tokens * _NARROWER / 1e3,
         }
 
 

@@ -29,7 +29,7 @@ def check_sizes(ranks: int, degree: int, expert_parallel: int = 1) -> None:
             f"context_parallel is {degree!r}, but must divide the job's {ranks} rank(s). "
             f"Use one of: {divisors}."
         )
-    # Ranks that exchange tokens for their experts all take the same path through a block.
+    # Otherwise the two kinds of group would cut across each other, which is untested.
     if degree % expert_parallel and expert_parallel % degree:
         raise ValueError(
             f"context_parallel is {degree} and expert_parallel is {expert_parallel}. "

@@ -54,7 +54,12 @@ def by_tiles(
     count: int, checkpoint: Checkpoint, function: Callable[..., Any], *inputs: Tensor
 ) -> list[Any]:
     """`function(*inputs)`, whose inputs and outputs have a row for each token, in `count` tiles."""
-    ranges = even_ranges(len(inputs[0]), count)
+    tokens = len(inputs[0])
+    if tokens < count:  # A short batch beside other ranks' long ones. No tile may be empty.
+        filled = torch.arange(count, device=inputs[0].device) % tokens
+        outputs = by_tiles(count, checkpoint, function, *(tensor[filled] for tensor in inputs))
+        return [None if output is None else output[:tokens] for output in outputs]
+    ranges = even_ranges(tokens, count)
     tiles = zip(*(tensor.split(list(map(len, ranges))) for tensor in inputs), strict=True)
     if torch.is_grad_enabled():
         saved, results = _Inputs(inputs), []

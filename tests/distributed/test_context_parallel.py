@@ -6,6 +6,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from peft import get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -18,7 +19,9 @@ from shardq.parallel import shards
 from shardq.parallel.context import TokenSplit, even_ranges
 from shardq.training import blocks
 from tests.checks import relative_error
-from tests.hf import mixtures, pairs, table, tiny
+from tests.hf import families, mixtures, pairs, table, tiny
+from tests.hf.test_trainer import write_inputs
+from tests.test_docs import run_snippets
 
 pytestmark = [
     pytest.mark.filterwarnings("error:FSDP2-wrapped module .*(Layer|Wrapper)"),
@@ -40,6 +43,7 @@ CONFIGS = {
         **table.CONFIGS["qwen3_5_text"],
         **{"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1},
     },
+    "mixtral": {**table.CONFIGS["mixtral"], "num_local_experts": 4},
     "phi3 long rope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 9},
 }
 QUICK = ("llama uneven", "gpt_oss", "qwen3_5_text", "gemma4_text", "llama4_text", "phi3 long rope")
@@ -228,6 +232,50 @@ def test_trained_ends_sinks_and_dora(activations, world, shared_path):
     assert_alike(model, twin, [one_row(world.device, 17, slice(-2, None))])
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5", "reward"]
+    + [
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("gemma3", "gemma4", "mistral3", "llava", "qwen2_5_vl", "qwen3_vl")
+    ],
+)
+def test_vision_wrappers_and_other_heads(name, world, shared_path):
+    with _world.together():
+        if world.rank == 0:
+            families.save(shared_path, name)
+    is_reward = name == "reward"
+    targets = r".*\.(q|o|up)_proj" if is_reward else r".*language_model.*\.(q|o|up)_proj"
+    adapter = tiny.lora(target_modules=targets, task_type=families.FAMILIES[name].task)
+    split, whole = (
+        tiny.perturb_(shardq.from_pretrained(shared_path, peft_config=adapter, context_parallel=n))
+        for n in (world.size, 1)
+    )
+    split.enable_input_require_grads()
+    batches = [] if is_reward else [pairs.batch(world.device, "right")]
+    if name not in ("gemma3", "gemma4", "qwen3_vl"):  # Their images need whole rows.
+        batches.append(families.batch_of(name, world.device))
+    for inputs in batches:
+        assert_alike(split, whole, [inputs])
+
+
+def test_with_mixed_precision_and_offloaded_weights(world, shared_path):
+    options = {
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+        "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda"),
+    }
+    split, whole = (load(shared_path, degree=n, fsdp_options=options) for n in (world.size, 1))
+    assert_alike(split, shardq.optimize_(whole), [pairs.batch(world.device, "packed")], bound=0.02)
+
+
+def test_the_snippet_in_the_docs_runs(world, shared_path, tokens_computed):
+    if world.size % 2:
+        pytest.skip("it splits over pairs of ranks")
+    batches = [one_row(world.device, 10)["input_ids"]] * world.size
+    names = run_snippets("docs/long-context.md", name=str(saved(shared_path)), batches=batches)
+    assert tokens_computed[-1] == 5 and gradients(names["model"]).any()
+
+
 def test_int8_rounds_as_it_does_without_the_split(world, shared_path):
     split, whole = (
         shardq.optimize_(load(shared_path, degree=degree), compute="int8")
@@ -269,7 +317,7 @@ def test_with_hsdp(degree, experts, world, shared_path):
 @pytest.mark.parametrize(
     ("name", "degree", "experts"),
     [("qwen3_5_moe_text", None, 1), ("mixtral", 1, 2), ("mixtral", 2, 2)],
-    ids=["alone", "experts hsdp", "both hsdp"],
+    ids=["alone", "experts 2x2", "both 2x2"],
 )
 def test_long_batches_in_tiles(name, degree, experts, world, shared_path, monkeypatch):
     """Ranks whose experts exchange tokens must take as many tiles, whatever their lengths."""
@@ -284,7 +332,7 @@ def test_long_batches_in_tiles(name, degree, experts, world, shared_path, monkey
     lengths = (31, 5, 17, 9)[: world.size // (degree or world.size)]
     batches = [one_row(world.device, length) for length in lengths]
     assert_alike(model, twin_of(model, shared_path, world.device, name), batches)
-    assert _world.gather(min(counts, default=1))[1] > 1
+    assert len(counts) == 1 and min(counts) > 1
 
 
 def test_the_bytes_sent_are_those_that_the_plan_counts(world, shared_path, monkeypatch):
@@ -343,12 +391,15 @@ def test_a_batch_that_cannot_be_split_says_so_and_is_right(world, shared_path):
         with pytest.warns(UserWarning) as said:
             assert_alike(model, twin, [inputs])
         assert any("Despite" in str(w.message) and reason in str(w.message) for w in said)
-    layer = model.get_base_model().model.layers[0].mlp.up_proj
-    if world.rank == 1:
-        layer.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning) as said:
+    body, shapes = model.get_base_model().model, []
+    hook = body.norm.register_forward_hook(lambda *call: shapes.append(call[2].shape))
+    with hook, pytest.warns(UserWarning, match="Despite.*LlamaRMSNorm has a hook"):
         assert_alike(model, twin, [whole])
-    assert any("Despite" in str(warning.message) for warning in said)
+    assert shapes == [(2, 12, 64)]
+    if world.rank == 1:
+        body.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="Despite.*(another rank|up_proj)"):
+        assert_alike(model, twin, [whole])
 
 
 def test_each_rank_generates_from_its_own_prompts(world, shared_path):
@@ -378,10 +429,18 @@ def test_what_cannot_be_split_is_refused_on_every_rank(world, shared_path):
         shardq.from_pretrained(shared_path / "gpt2", context_parallel=world.size)
 
 
-def test_trainer_is_refused_before_the_first_step(world, shared_path):
-    arguments = TrainingArguments(str(shared_path / "out"), use_cpu=world.device.type == "cpu")
+def test_trainers_are_refused_before_the_first_step(world, shared_path):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
+    with _world.together():
+        if world.rank == 0:
+            write_inputs(shared_path)
+    settings = {"output_dir": str(shared_path / "out"), "use_cpu": world.device.type == "cpu"}
+    data = datasets.Dataset.from_dict({"input_ids": tiny.TOKENS.tolist()})
     try:
         with pytest.raises(ValueError, match="Trainer and TRL give each rank its own"):
-            Trainer(load(shared_path), arguments)
+            Trainer(load(shared_path), TrainingArguments(**settings))
+        model = shardq.from_pretrained(shared_path / "model", context_parallel=world.size)
+        with pytest.raises(ValueError, match="Trainer and TRL give each rank its own"):
+            trl.SFTTrainer(model, trl.SFTConfig(**settings), None, data, peft_config=tiny.lora())
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -144,7 +144,7 @@ class FastPath:
             self._warn("this model's blocks to transformers", reason)
             return None
         if sizes.tiles_for(most) > 1 and self._takes_tiles():
-            batch.tiles = min(sizes.tiles_for(most), fewest)  # No tile is empty.
+            batch.tiles = sizes.tiles_for(most)
         if own is not None:
             own.cut_(kwargs)
         # transformers takes a mask of four dimensions as it is.
@@ -163,7 +163,7 @@ class FastPath:
             reason = "a hook, a wrapper, an image or output_hidden_states reads between the blocks"
         else:
             reasons = (split.obstacle(reader, batch.reports_logits) for reader in readers)
-            reason = next(filter(None, reasons), None)
+            reason = split.hooked_end(self.owner) or next(filter(None, reasons), None)
         if not split.group_agrees(self.context_mesh, kwargs, labels, reason is None):
             self.warn_of_whole_batches(reason or "another rank cannot split it")
             return False
@@ -185,12 +185,15 @@ class FastPath:
         return False
 
     def _least(self, *numbers: int) -> Sequence[int]:
-        """Over the ranks of expert parallelism, whose all-to-alls follow the path and the tiles."""
+        """Over all ranks under expert parallelism, whose collectives follow the path and the tiles.
+
+        Tokens travel within a group of ranks, and FSDP2 gathers the experts across such groups.
+        """
         if self._spread is None:
             return numbers
-        mesh = self._spread.down_proj.device_mesh
-        least = torch.tensor(numbers, dtype=torch.int64, device=mesh.device_type)
-        dist.all_reduce(least, dist.ReduceOp.MIN, mesh.get_group(mesh.ndim - 1))
+        device = self._spread.down_proj.device_mesh.device_type
+        least = torch.tensor(numbers, dtype=torch.int64, device=device)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
         return least.tolist()
 
     def _check_padding(self, dropped: Tensor, grad: Tensor) -> None:
@@ -240,8 +243,8 @@ class FastPath:
     def restore(self, batch: Batch, hidden: Tensor) -> Tensor:
         """The last hidden states, in the batch's own shape."""
         padded = batch.padded(hidden)
-        may_be_read = batch.dropped is not None and not batch.loss_is_known
-        if may_be_read and padded.requires_grad and self._unchecked:
+        may_be_read = not batch.loss_is_known and padded.requires_grad
+        if may_be_read and batch.dropped is not None and self._unchecked:
             self._unchecked -= 1
             padded.register_hook(partial(self._check_padding, batch.dropped))
         return padded

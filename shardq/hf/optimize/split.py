@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardq import _world
+from shardq._compat import module_internals
 from shardq.hf import tree
-from shardq.hf.families.layers import Reader, interference
+from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import FAMILIES, family_of
 from shardq.hf.optimize.experts import notes_of
 from shardq.nn.samples import Unpadding
@@ -66,6 +67,18 @@ def obstacle(block: Reader, reports_logits: bool) -> str | None:
         is_watched = any(notes_of(module) is not None for module in part.modules())
         if is_watched or (reports_logits and type(part) is not lora.Linear):
             return f"{path} may report its routing itself"
+    return None
+
+
+def hooked_end(owner: Any) -> str | None:
+    """A user's hook around the blocks would take one rank's tokens for the batch."""
+    ends = (m for child in owner.children() if child is not owner.layers for m in child.modules())
+    for module in (owner, *ends):
+        for hook in module_internals.hooks_of(module):
+            is_for_backward = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+            is_collecting = module_internals.source_of(hook) == COLLECTING_HOOKS
+            if not (is_for_backward or is_collecting or module_internals.is_machinery(hook)):
+                return f"its {tree.plain_class(module).__name__} has a hook"
     return None
 
 
