@@ -6,11 +6,12 @@ import pickle
 
 import pytest
 import torch
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, StoppingCriteriaList
 
 import shardq
 from shardq.generation import budget
 from shardq.hf.generate import engine
+from tests.finetune.tiny import make_model
 from tests.hf.generating import prompts_of, stock_logits
 from tests.hf.pairs import build, pair
 
@@ -148,3 +149,17 @@ def test_the_method_keeps_its_signature_and_copies_use_their_own_weights(device,
     base.model.norm.weight.data.neg_()
     assert all(torch.equal(each.generate(**inputs), expected) for each in copies)
     assert not torch.equal(base.generate(**inputs), expected) and len(runs) == 2
+
+
+def test_lm_evaluation_harness_gets_the_engine(device, tmp_path, runs):
+    harness = pytest.importorskip("lm_eval.models.huggingface")
+    from lm_eval.api.instance import Instance
+
+    folder = make_model(tmp_path)
+    tokenizer, replies = AutoTokenizer.from_pretrained(folder), []
+    options = {"until": ["e"], "max_gen_toks": 12}
+    asked = [Instance("generate_until", {}, (text, options), 0) for text in ("How many", "A")]
+    for prepare in (shardq.optimize_, lambda model: model):
+        model = prepare(shardq.quantize_(AutoModelForCausalLM.from_pretrained(folder).to(device)))
+        replies.append(harness.HFLM(model, tokenizer=tokenizer, batch_size=2).generate_until(asked))
+    assert replies[0] == replies[1] and any(replies[0]) and len(runs) == 1

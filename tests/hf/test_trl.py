@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from tests.hf import ranks, trl_job
 
-QUICK = ["sft-optimizedlate-plain", "dpo-built-fsdp", "grpo-built-plain"]
+QUICK = ["sft-optimizedlate-plain", "dpo-built-fsdp", "grpo-built-plain", "grpo-optimized-fsdp"]
 QUICK += ["sft-best-plain", *(f"{kind}-late-plain" for kind in trl_job.OTHER_TRAINERS)]
 if torch.cuda.is_available():
     QUICK += ["sft-tied-fsdp", "sft-nf4config-fsdp", "sft-bf16-fsdp", "sft-replicated-fsdp"]

@@ -34,7 +34,9 @@ from transformers import (
 
 import shardq
 from shardq import _world
+from shardq.generation.scheduler import samples_of
 from shardq.hf import tree
+from shardq.hf.generate import method
 from shardq.parallel import shards
 from tests.hf import tiny
 
@@ -108,6 +110,12 @@ class SamplesByRow(transformers.LogitsProcessor):
             noise = torch.rand(scores.shape[1], generator=generator).to(scores)
             scores[row, (scores[row] + 20 * noise).argmax()] = 1e4
         return scores
+
+
+def samples_by_row(prompts, settings):
+    """The same, for the engine."""
+    first = _world.rank() * len(prompts)
+    return samples_of(prompts, settings._replace(seed=0), places=range(first, first + len(prompts)))
 
 
 def trl_class(kind, ending):
@@ -197,7 +205,10 @@ def make_trainer(kind, how, launch, path, out):
     )
     trainer.remove_callback(PrinterCallback)
     assert trainer.is_fsdp_enabled == (launch == "fsdp")
-    if kind in ("grpo", "distillation"):
+    if kind == "grpo" and how.startswith("optimized"):
+        method.samples_of = samples_by_row
+        warnings.filterwarnings("error", "shardq leaves generation(?!.*MinLength)")
+    elif kind in ("grpo", "distillation"):
         generate = trainer.model.generate
         trainer.model.generate = lambda *a, **k: generate(
             *a, **k, logits_processor=[SamplesByRow()]

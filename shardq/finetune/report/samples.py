@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from shardq.data import prompts as prompt_files
 from shardq.data.tokenize.tokens import Encoder
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.data import Data
 from shardq.finetune.setup.model import Model
+from shardq.generation.sampler import Sampling
+from shardq.hf.generate.api import complete
 
 _OPENING_TOKENS = 256
-# A sharded model is gathered once for each token, however many prompts share the pass.
-_MOST_AT_ONCE = 8
+# A stop signal waits for these.
+_MOST_AT_ONCE = 32
 # How far to look for prompts that differ.
 _SAMPLES_PER_PROMPT = 20
 
@@ -54,23 +58,19 @@ def generate(
     """Each prompt and its greedy reply as text, alike on all ranks. A collective."""
     if not options.sample_tokens:
         return []
-    by_room: dict[int, list[int]] = {}
-    for index, prompt in enumerate(prompts):
-        room = int(min(options.sample_tokens, options.context - len(prompt)))
-        by_room.setdefault(room, []).append(index)
-    # A model that cannot keep samples apart may not keep padding out either.
-    size = _MOST_AT_ONCE if model.packs else 1
-    replies: dict[int, list[int]] = {}
-    for room, indices in by_room.items():
-        for first in range(0, len(indices), size):
-            poll()
-            some = indices[first : first + size]
-            found = model.generate([prompts[i] for i in some], room, tokenizer.eos_token_id)
-            replies.update(zip(some, found, strict=True))
+    ends = model.module.generation_config.eos_token_id
+    stops = np.ravel(tokenizer.eos_token_id if ends is None else ends).tolist()
+    settings, replies = Sampling(options.sample_tokens, temperature=0, stop_tokens=stops), []
+    for first in range(0, len(prompts), _MOST_AT_ONCE):
+        poll()
+        some = prompts[first : first + _MOST_AT_ONCE]
+        limits = [int(min(options.sample_tokens, options.context - len(each))) for each in some]
+        found = complete(model.module, some, settings, limits=limits)
+        replies += (reply.tokens[: len(reply.tokens) - reply.stopped] for reply in found)
     return [
         {
             "prompt": tokenizer.decode(prompt, skip_special_tokens=True),
-            "reply": tokenizer.decode(replies[index], skip_special_tokens=True),
+            "reply": tokenizer.decode(reply, skip_special_tokens=True),
         }
-        for index, prompt in enumerate(prompts)
+        for prompt, reply in zip(prompts, replies, strict=True)
     ]
