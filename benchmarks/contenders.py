@@ -196,7 +196,7 @@ class Loop(Contender):
         return step
 
 
-def _wait_for(folder: Path) -> str:
+def wait_for(folder: Path) -> str:
     while not (folder / "config.json").exists():
         time.sleep(0.2)
     return str(folder)
@@ -217,7 +217,7 @@ class Shardq(Loop):
             torch.distributed.init_process_group()
         lora = models.lora_config()
         model = shardq.from_pretrained(
-            _wait_for(folder), peft_config=lora, replicate_adapter=True, table=table
+            wait_for(folder), peft_config=lora, replicate_adapter=True, table=table
         )
         if ranks > 1:
             models.keep_gradients_local(model)
@@ -240,7 +240,7 @@ class Unsloth(Loop):
         os.environ["UNSLOTH_COMPILE_LOCATION"] = str(folder.parent / f"unsloth-{os.getpid()}")
         from unsloth import FastLanguageModel, FastModel
 
-        config = json.loads((Path(_wait_for(folder)) / "config.json").read_text())
+        config = json.loads((Path(wait_for(folder)) / "config.json").read_text())
         is_llama = config["model_type"] == "llama"
         loader = FastLanguageModel if is_llama else FastModel
         setting = {"use_gradient_checkpointing": checkpointing, "max_seq_length": length}
@@ -263,7 +263,7 @@ class DenseExperts(Loop):
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(_wait_for(folder), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_pretrained(wait_for(folder), dtype=torch.bfloat16)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         stacks = ["experts.gate_up_proj", "experts.down_proj"]
         lora = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS[:4], target_parameters=stacks)
@@ -285,7 +285,7 @@ class Liger(Loop):
             bnb_4bit_compute_dtype=torch.bfloat16,
         )
         model = AutoLigerKernelForCausalLM.from_pretrained(
-            _wait_for(folder), quantization_config=nf4, dtype=torch.bfloat16, device_map={"": 0}
+            wait_for(folder), quantization_config=nf4, dtype=torch.bfloat16, device_map={"": 0}
         )
         lora = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
         super().__init__(get_peft_model(model, lora, autocast_adapter_dtype=False))

@@ -1,6 +1,7 @@
 """A frozen linear layer in bf16: small batches forward, and larger ones forward and backward.
 
-Cases: `grid` is square weights, `llama` the other layer shapes of Llama-3 8B and 70B.
+Cases: `grid` is square weights, `llama` the other layer shapes of Llama-3 8B and 70B. `sweep` goes
+through the token counts between their cells, for every table, at the shapes that generation joins.
 """
 
 from __future__ import annotations
@@ -11,10 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks import timing
 from benchmarks.report import Report, default_device, parser, ratio
 from benchmarks.weights import LIBRARIES, frozen_linear, random_weight, stored_bytes
+from shardq import to_nf4
+from shardq.format import SERVED
 
 SHAPES = {
     "grid": [(size, size) for size in (1024, 2048, 4096, 8192)],
@@ -27,6 +31,9 @@ SHAPES = {
         (8192, 28672),
     ],
 }
+# Of Llama-3-8B and Qwen3-8B: queries, keys and values; the output; gate and up; down.
+JOINED = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (24576, 4096), (4096, 12288)]
+SWEPT = (1, 2, 4, 8, 9, 16, 24, 32, 33, 48, 64, 96, 128, 129, 192, 256, 512)
 CLOCKS = {"call": "time per call", "device": "device time"}
 # Quantization alone gives about 0.09. Much more means that a kernel is wrong, however fast.
 MAX_ERROR = 0.15
@@ -155,8 +162,27 @@ def forward_backward(
             report.add(f"Forward and backward, {shape}, {tokens} tokens", row)
 
 
+@torch.no_grad()
+def sweep(report: Report, weight: torch.Tensor) -> None:
+    """A row for each table, which also shows where fewer tokens take longer than more."""
+    clock = timing.device_times if weight.is_cuda else lambda calls: timing.wall_times(calls[0], 2)
+    for table in ("bf16", "nf4", *SERVED):
+        dense = table == "bf16"
+        count = timing.copies_past_cache(stored_bytes(table, weight))
+        copies = [weight.clone() if dense else to_nf4(weight, table=table)]
+        copies += (copies[0].clone() for _ in range(count - 1))
+        times = []
+        for tokens in SWEPT:
+            x = weight.new_empty(tokens, weight.shape[1]).normal_()
+            times.append(timing.median(clock([partial(F.linear, x, each) for each in copies])))
+        worst = max(time / min(times[index:]) for index, time in enumerate(times))
+        row = {"table": table, **dict(zip(map(str, SWEPT), times, strict=True))}
+        row["worst time / that of more tokens"] = worst
+        report.add(f"sweep: {len(weight)} x {weight.shape[1]}, us by tokens", row)
+
+
 def main() -> None:
-    cases = [*SHAPES, "backward"]
+    cases = [*SHAPES, "sweep", "backward"]
     cli = parser(__doc__)
     cli.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     cli.add_argument("--cases", nargs="+", choices=cases, default=cases)
@@ -174,6 +200,13 @@ def main() -> None:
         "interquartile range over the median."
     )
     for case in args.cases:
+        if case == "sweep":
+            for rows, columns in JOINED:
+                with report.attempt(f"sweep, {rows} x {columns}"):
+                    sweep(
+                        report, random_weight(rows // args.shrink, columns // args.shrink, device)
+                    )
+            continue
         if case == "backward":
             with report.attempt(case):
                 weight = random_weight(14336 // args.shrink, 4096 // args.shrink, device)

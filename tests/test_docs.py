@@ -24,7 +24,9 @@ def test_tensor_page():
     assert run_snippets("docs/tensor.md")["y"].shape == (4, 256)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/migrating.md", "docs/training.md", "docs/generation.md"]
+)
 def test_pages_that_load_a_model(page, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 

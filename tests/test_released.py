@@ -18,7 +18,7 @@ from tests.finetune.tiny import losses, metrics
 
 NAMES = {
     "shardq": "NF4Tensor linear_nf4 to_nf4 quantize_ load_checkpoint save_checkpoint NF4Config "
-    "export from_pretrained load_weights_ optimize_ _rebuild_nf4",
+    "export from_pretrained generate load_weights_ optimize_ _rebuild_nf4",
     "shardq.hf": "NF4Config export from_pretrained load_weights_",
     "shardq.checkpoint": "CheckpointError is_complete load_checkpoint save_checkpoint",
     "shardq.tensor": "NF4Tensor linear_nf4 to_nf4",
@@ -38,8 +38,10 @@ ARGUMENTS = {
     "export": "model path format * calibration add_files",
     "from_pretrained": "source * peft_config mesh dtype device seed filter_fn prepare_block "
     "fsdp_options attn_implementation replicate_adapter revision token cache_dir subfolder "
-    "local_files_only auto_class vocab_size adapter expert_parallel calibration",
+    "local_files_only auto_class vocab_size adapter expert_parallel calibration "
+    "context_parallel",
     "optimize_": "model * activations compile compute",
+    "generate": "model prompts * max_new_tokens n temperature top_k top_p stop_tokens seed",
     "load_weights_": "model source * device seed",
 }
 LAYOUT = "columns block_size group double_quant"

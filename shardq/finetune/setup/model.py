@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -122,27 +121,6 @@ class Model:
             yield
         finally:
             self.parts.products.as_in_training = False
-
-    def generate(self, prompts: Sequence[list[int]], count: int, end_token: int) -> list[list[int]]:
-        """Each prompt's greedy reply, without the token that ended it."""
-        width, ends = max(map(len, prompts)), self._base.generation_config.eos_token_id
-        ends = np.ravel(end_token if ends is None else ends).tolist()
-        ids = torch.tensor([[end_token] * (width - len(p)) + p for p in prompts])
-        mask = torch.arange(width) >= torch.tensor([[width - len(p)] for p in prompts])
-        # Under --cpu-offload the weights are on the host, which generate warns about.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "You are calling .generate")
-            output = self.module.generate(
-                input_ids=ids.to(self.device),
-                attention_mask=mask.long().to(self.device),
-                max_new_tokens=count,
-                do_sample=False,
-                eos_token_id=ends,
-                pad_token_id=end_token,
-                synced_gpus=_world.size() > 1,
-                disable_compile=True,
-            )
-        return [list(takewhile(lambda t: t not in ends, row)) for row in output[:, width:].tolist()]
 
     def _forward(self, batch: MicroBatch, with_labels: bool, **keywords: Any) -> Any:
         inputs: dict[str, Any] = dict(vars(batch))

@@ -74,6 +74,7 @@ class _Call:
                 stopping_criteria=[self._is_over],
                 **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1},
                 **{"eos_token_id": None, "stop_strings": None, "max_time": None},
+                use_cache=True,  # Context parallelism splits a forward that has none.
                 synced_gpus=False,
                 disable_compile=True,
             )
