@@ -157,3 +157,13 @@ def test_live_memory_falls_to_what_the_plan_counts(monkeypatch):
     whole = peak()
     lower_limits(monkeypatch, tile=128, group=1 << 16)
     assert peak() < whole / 2
+
+
+def test_the_real_limit_is_where_tiles_begin(device, products):
+    ours, stock = pair(device, num_hidden_layers=1)
+    ids = torch.randint(3, 101, (sizes.LONG_TOKENS // 32 + 1, 32), device=device)
+    assert_alike(ours, stock, {"input_ids": ids, "labels": ids})
+    assert {10933, 10934} < {tokens for tokens, *_ in products}
+    products.clear()
+    run(ours, {"input_ids": ids[1:], "labels": ids[1:]})
+    assert {tokens for tokens, *_ in products} == {32768}
