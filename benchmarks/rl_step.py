@@ -70,9 +70,14 @@ def in_bitsandbytes(name: str | Path, dtype: torch.dtype) -> Any:
         bnb_4bit_compute_dtype=dtype,
     )
     where = {"": default_device()}
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         name, quantization_config=nf4, dtype=dtype, device_map=where
     )
+    # On some CPUs, a forward in eval mode would repack the weights for a kernel with no backward.
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from shardq import _world
 from shardq.checkpoint import CheckpointError
 from shardq.finetune import loop
 from shardq.finetune.console import printable, say, say_error
-from shardq.finetune.report import progress, samples, trackers
+from shardq.finetune.report import plan, progress, samples, trackers
 from shardq.finetune.rl.rewards import Rewards
 from shardq.finetune.rl.rollouts import Rollouts, try_rewards
 from shardq.finetune.run import stopping, watch
@@ -31,10 +31,10 @@ from shardq.finetune.settings import repeat
 from shardq.finetune.settings.options import Options, check_objective, fit_hardware
 from shardq.finetune.settings.record import Record
 from shardq.finetune.settings.subcommands import Request
-from shardq.finetune.setup import base, calibration, inputs, plan, stop_tokens, teacher
+from shardq.finetune.setup import base, calibration, inputs, stop_tokens, teacher
 from shardq.finetune.setup.data import choose_generations
 from shardq.finetune.setup.model import Model, load_module
-from shardq.finetune.setup.remedies import naming_remedies
+from shardq.finetune.setup.remedies import check_host, naming_remedies
 from shardq.finetune.subcommands import chat, evaluate, export, trained
 
 _CORRECTED = (
@@ -162,6 +162,7 @@ def _fine_tune(options: Options, device: torch.device, parent: int) -> None:
         prompts = samples.choose(options, data, tokenizer)
         if options.generations and not options.prompts:
             prompts = data.first_prompts(options.sample_prompts)
+    check_host(options, config, data)
     former = inputs.former_fingerprint(options, tokenizer, data, resumed)
     record = inputs.describe_run(options, config, data)
 

@@ -17,6 +17,11 @@ class Distillation(Objective):
 
     def per_token(self, logits: Logits, targets: Tensor, teacher: Logits | None = None) -> Tensor:
         assert teacher is not None
+        if len(teacher.hidden) != len(logits.hidden):
+            raise ValueError(
+                "only one of the student and the teacher can split its tokens over ranks, for the "
+                "reason that an earlier warning gives; train without context parallelism"
+            )
         # Models with one tokenizer may pad their heads to different sizes.
         words = min(logits.vocabulary, teacher.vocabulary)
         own, taught = (each.first(words).at(self.temperature) for each in (logits, teacher))

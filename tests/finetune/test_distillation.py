@@ -40,15 +40,17 @@ def test_its_own_weights_heal_the_four_bits(flags, llama, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("more", "ranks"),
+    ("more", "ranks", "later"),
     [
-        ("--data {prompts} --max-new-tokens 8 --batch-size 3", 2),
-        slow_on_cpu("--teacher-bits 16 --train-modules lm_head", 3),
-        slow_on_cpu("--generations 2 --max-new-tokens 8 --seq-len 128 --cpu-offload", 2),
+        ("--data {prompts} --max-new-tokens 8 --batch-size 3", 2, ""),
+        slow_on_cpu("--teacher-bits 16 --train-modules lm_head", 3, ""),
+        slow_on_cpu("--generations 2 --max-new-tokens 8 --seq-len 128 --cpu-offload", 2, ""),
+        slow_on_cpu("--teacher-bits 16", 3, "--context-parallel 3"),
+        slow_on_cpu("--data {prompts} --max-new-tokens 8", 4, "--context-parallel 2"),
     ],
 )
 def test_other_ranks_go_on_with_the_same_run(
-    flags, teacher, prompts, launch, tmp_path, monkeypatch, capsys, more, ranks
+    flags, teacher, prompts, launch, tmp_path, monkeypatch, capsys, more, ranks, later
 ):
     more = ["--teacher", teacher, "--steps", "6", *more.format(prompts=prompts).split()]
     reference, out = tmp_path / "reference", tmp_path / "out"
@@ -60,7 +62,7 @@ def test_other_ranks_go_on_with_the_same_run(
     assert losses[6] < losses[0]
     interfere(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGTERM))
     assert main([*flags, *more, "--out", str(out)]) == 128 + signal.SIGTERM
-    launch(*more, "--resume", ranks=ranks).finish()
+    launch(*more, *later.split(), "--resume", ranks=ranks).finish()
     assert_same_run(out, reference)
 
 

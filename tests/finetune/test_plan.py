@@ -8,7 +8,7 @@ from benchmarks.contenders import Load
 from benchmarks.finetune import CASES
 from benchmarks.models import CountingAllGather, config_of
 from benchmarks.simulated import Command, options_for
-from shardq import NF4Tensor
+from shardq import NF4Tensor, _world
 from shardq.finetune import main
 from shardq.finetune.settings.options import fit_hardware, parse
 from shardq.finetune.setup import parallelism
@@ -134,6 +134,33 @@ def test_remedies_are_the_mildest_flags_that_fit():
     assert first(9) == "--activations recompute --micro-batch-size 2"
     assert first(5) == "--activations offload --micro-batch-size 1 --cpu-offload"
     assert first(1).startswith("No flags make this fit")
+
+
+@pytest.mark.slow_on_cpu
+def test_a_long_sample_gets_context_parallelism(monkeypatch):
+    config, load = config_of("llama-3-8b"), Load(1, 131072, "recompute")
+    alone = remedies(options_for(load, 1), config, 24 * 2**30, host=8 * 2**30)
+    assert "--seq-len" in alone.splitlines()[1]  # Offloading alone would take 32 GiB there.
+    assert "On 4 such GPUs, these should:\n  --context-parallel 4  (" in alone
+    monkeypatch.setattr(_world, "size", lambda: 8)
+    lines = remedies(options_for(load, 8), config, 24 * 2**30).splitlines()[1:]
+    assert [line.split()[:2] for line in lines] == [["--context-parallel", n] for n in "48"]
+
+
+@pytest.mark.slow_on_cpu
+def test_the_plan_splits_activations_and_sums_the_hosts(tmp_path, capsys):
+    config = config_of("llama-3-8b")
+    config.max_position_embeddings = 1 << 20
+    config.save_pretrained(tmp_path)
+    flags = f"--model {tmp_path} --plan 8 --seq-len {1 << 20} --batch-size 1 --activations offload"
+    assert main([*flags.split(), "--context-parallel", "8"]) == 0
+    output = capsys.readouterr().out
+    table = {line[:24].strip(): line[24:].split()[:1] for line in output.splitlines()}
+    assert float(*table["peak allocated"]) + 2 < 24e9 / 2**30
+    assert table["pinned on the host"] == ["32.00"] and "all 8 pin 256.00 GiB" in output
+    # Queries, keys, values and outputs, three times in each block. An eighth stays.
+    sent = (1 << 17) * 128 * 2 * (32 + 8) * 2 * 3 * 32 * 7 / 8
+    assert float(*table["sent for heads a step"]) == pytest.approx(sent / 2**30, abs=0.01)
 
 
 def test_pinned_memory_is_counted_as_torch_rounds_it():

@@ -144,6 +144,7 @@ def test_a_stopped_run_goes_on_as_an_unbroken_one(flags, reference, tmp_path, mo
     ("ranks", "more"),
     [
         (2, "--micro-batch-size 1"),
+        slow_on_cpu(4, "--context-parallel 2"),
         slow_on_cpu(4, "--shard-size 2"),
         slow_on_cpu(3, "--cpu-offload"),
     ],

@@ -47,6 +47,8 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     world = f"{ranks} rank{'s' * (ranks > 1)} on {model.device.type}, backend {dist.get_backend()}"
     if options.shard_size < ranks:
         world += f", sharded in groups of {options.shard_size}"
+    if options.context_parallel > 1:
+        world += f", each sequence split over {options.context_parallel}"
     if gpu:
         world += f", expandable segments {'on' if memory.segments_expand() else 'off'}"
         world += ", ranks share a GPU" * _world.gpu_is_shared()
@@ -112,6 +114,8 @@ class Progress(ExitStack):
         if "loss" in values:
             shown = "reward" if "reward" in values else "loss"
             text = f"{shown} {values[shown]:.4f}, {values['tokens_per_second']:,.0f} tokens/s"
+            if "length" in values:  # Such a step may train on few of its tokens.
+                text = f"{shown} {values[shown]:.4f}, {values['length']:,.0f} tokens a reply"
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()
             due = step == self._total or time.monotonic() > self._logged + _LOG_SECONDS

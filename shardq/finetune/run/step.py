@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
+from shardq import _world
 from shardq._compat.torch_internals import local_part
 from shardq.data.batches import PackedSequence, Sequences, count_tokens
 from shardq.finetune.run.passes import Part, Passes, Poll
@@ -148,7 +149,7 @@ class Stepper:
         count, tokens = self.passes.count(sequences) or 1, count_tokens(sequences) or 1
         total = torch.zeros(len(names), device=device)
         balance = torch.zeros(1, device=device)
-        with self.model.dropping(options.seed, step, share.rank):
+        with self.model.dropping(options.seed, step, _world.rank()):
             for part in parts:
                 self.poll()
                 # Once a step, unless the whole gradients would have to wait on a GPU kept bare.

@@ -390,6 +390,9 @@ class Options:
     expert_parallel: int = _speed(
         "spread each layer's experts over N ranks, and send tokens to them", _POSITIVE, 1
     )
+    context_parallel: int = _speed(
+        "split each sequence's tokens over N ranks, for samples too long for one", _POSITIVE, 1
+    )
     attention: str | None = _speed(
         "transformers' attention implementation, off the fast path", _NAME
     )
@@ -557,8 +560,20 @@ def fit_hardware(options: Options, world_size: int, gpu: bool, bf16: bool = True
             f"--expert-parallel {options.expert_parallel} must divide the number of ranks that "
             f"the model is sharded over, {shard_size}"
         )
+    degree = options.context_parallel
+    if world_size % degree:
+        raise ValueError(
+            f"--context-parallel {degree} must divide the number of ranks, {world_size}"
+        )
+    if degree % options.expert_parallel and options.expert_parallel % degree:
+        raise ValueError(
+            f"--context-parallel is {degree} and --expert-parallel {options.expert_parallel}; make "
+            "one a multiple of the other"
+        )
     share = math.ceil(options.step_sequences / DataShare.of(options, world_size).size)
-    most = options.micro_batch_size or max(MICRO_BATCH_TOKENS // options.sequence_tokens, 1)
+    most = options.micro_batch_size or max(
+        degree * MICRO_BATCH_TOKENS // options.sequence_tokens, 1
+    )
     return replace(
         options,
         dtype=options.dtype or (("bf16" if bf16 else "fp16") if gpu else "fp32"),

@@ -78,7 +78,7 @@ def completed(options: Options, ranks: int) -> Options:
     # The user may have edited the config since, but it has the paths that work from anywhere.
     settled = {"model"} & values.keys() | ({"steps"} if "epochs" in values else set())
     values |= {name: value for name, value in defining.items() if name not in overridden | settled}
-    for name in ("shard_size", "expert_parallel"):
+    for name in ("shard_size", "expert_parallel", "context_parallel"):
         if ranks % values.get(name, 1):
             del values[name]
     values = {name: value for name, value in values.items() if value not in (None, [])}

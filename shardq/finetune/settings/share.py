@@ -22,7 +22,7 @@ class DataShare:
     @classmethod
     def of(cls, options: Options, ranks: int | None = None) -> DataShare:
         """In this job, or in one of so many `ranks`."""
-        copies = 1
+        copies = options.context_parallel
         return cls(_world.rank() // copies, (ranks or _world.size()) // copies, copies)
 
     def gather(self, value: T) -> list[T]:

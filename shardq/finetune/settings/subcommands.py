@@ -91,7 +91,7 @@ SUBCOMMANDS = {
             ),
             **_BASE,
             **_MEMORY,
-            **_of_the_run("memory", "micro_batch_size"),
+            **_of_the_run("memory", "micro_batch_size", "context_parallel"),
         },
     ),
 }

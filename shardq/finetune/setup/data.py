@@ -52,6 +52,11 @@ class Data:
         """Of prompts: those that any record has."""
         return [*dict.fromkeys(self.train.corpus.fields + self.held_out.corpus.fields)]
 
+    def longest(self) -> int:
+        """The tokens of the longest sequence to train on."""
+        lengths = self.train.corpus.samples["length"][self.train.order]
+        return int(np.add.reduceat(lengths, self.train.edges[:-1], dtype=np.int64).max())
+
     def first_prompts(self, count: int) -> list[list[int]]:
         part = self.held_out if len(self.held_out) else self.train
         return [part.corpus[index][0].tolist() for index in part.order[:count]]

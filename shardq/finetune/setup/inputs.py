@@ -25,6 +25,7 @@ from shardq.finetune.settings.record import Record
 from shardq.finetune.setup import base, stop_tokens
 from shardq.finetune.setup.adapter import adapter_for, stored_folder
 from shardq.finetune.setup.data import Data, prepare, released_fingerprint, tokenizer_for
+from shardq.finetune.setup.parallelism import check_family
 from shardq.hf.formats.schemes import saved_format
 from shardq.hf.load import classes
 
@@ -40,6 +41,7 @@ def read_config(options: Options) -> tuple[Any, Options]:
             f"{options.model} has an encoder and a decoder, but the command trains models that "
             "continue text; load it with shardq.from_pretrained, and use your own trainer"
         )
+    check_family(options, config, options.model)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     return config, fit_model(options, positions)
 

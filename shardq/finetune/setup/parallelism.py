@@ -14,6 +14,7 @@ from shardq import _world
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.adapter import adapter_for, packs_altup
 from shardq.hf.adapters import lora_weights
+from shardq.hf.families.blocks import specs_of
 from shardq.hf.load import classes
 from shardq.hf.load.build import dense_model
 
@@ -44,6 +45,17 @@ def model_options(options: Options, config: Any) -> dict[str, Any]:
         **({"experts_along_inputs": False} if options.first_version == 1 else {}),
         **({"filter_fn": _is_not_the_head} if packs_altup(options, config) else {}),
     }
+
+
+def check_family(options: Options, config: Any, name: str) -> None:
+    """Refuse --context-parallel for the model `name` from its `config` alone."""
+    if options.context_parallel > 1:
+        kind = classes.default_class(config, LoraConfig(task_type="CAUSAL_LM"))
+        if not specs_of(dense_model(config, None, auto_class=kind)):
+            raise ValueError(
+                f"--context-parallel needs a family on shardq's fast path, and {name} is a "
+                f"{config.model_type} model; leave the flag out, and try --activations offload"
+            )
 
 
 def _is_not_the_head(module: Any, name: str) -> bool:
@@ -87,6 +99,7 @@ def sharding_options(options: Options, config: Any, device: torch.device) -> dic
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return {
         "mesh": mesh,
+        "context_parallel": options.context_parallel,
         "fsdp_options": fsdp,
         "attn_implementation": options.attention or ("eager" if capped else None),
     }

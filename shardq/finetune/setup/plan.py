@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardq.finetune.settings.options import Options, check_room
+from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup import teacher
-from shardq.finetune.setup.memory import GIB
 from shardq.finetune.setup.parallelism import DTYPES, STATE_BYTES, model_options, teacher_options
 from shardq.generation import cache
 from shardq.generation.scheduler import PREFILL_TOKENS
@@ -22,7 +21,7 @@ from shardq.hf.families.blocks import specs_of
 from shardq.hf.load.build import text_blocks, unsharded
 from shardq.hf.optimize.experts import expert_layers, stack_names
 from shardq.kernels.grouped import DECODED_BYTES
-from shardq.nn.block.sizes import Sizes, sizes_of
+from shardq.nn.block.sizes import Sizes, sent_values, sizes_of, working_values
 from shardq.nn.loss import FLOAT_LOGITS, chunk_tokens
 from shardq.parallel import experts
 from shardq.tensor import NF4Tensor
@@ -31,10 +30,6 @@ from shardq.tensor import NF4Tensor
 _WORKSPACES = 64 << 20
 # A divergence holds about this many float32 tensors of a piece of the logits.
 _DIVERGENCE_TENSORS = 8
-_SAMPLING = (
-    "Sampling is counted with all replies at once, and all prompts and replies at their longest.\n"
-    "With less memory, fewer run at once."
-)
 
 
 def _pinned(size: int) -> int:
@@ -49,6 +44,7 @@ class Plan:
     gathered: int  # Bytes that a step's all-gathers deliver, the rank's own shard included.
     host: int
     routed: int  # Bytes of tokens that a step sends to other ranks' experts, if routing is even.
+    exchanged: int  # Bytes of heads that a step sends under context parallelism.
     sampling: dict[str, int]  # What else is alive while all of a rank's replies run at once.
 
     @property
@@ -94,13 +90,19 @@ class Planner:
         elif options.teacher:
             self._teacher = Planner(teacher.read_config(options), _of_teacher(options), ranks, True)
 
-    def under(self, options: Options) -> Planner:
+    def under(self, options: Options, ranks: int | None = None) -> Planner:
         """The same model with other memory flags, which spares building it again."""
         other = copy.copy(self)
+        other._ranks = ranks or self._ranks
         other._options, other._width = options, DTYPES[options.dtype].itemsize
         other._replicated = self._replicated and not options.cpu_offload
-        other._teacher = self._teacher and self._teacher.under(_of_teacher(options))
+        other._teacher = self._teacher and self._teacher.under(_of_teacher(options), ranks)
         return other
+
+    @property
+    def can_split(self) -> bool:
+        """Whether the models allow context parallelism."""
+        return bool(self._specs) and (self._teacher is None or self._teacher.can_split)
 
     def plan(self, packed: bool = True) -> Plan:
         """For NF4 weights, or for the same job with the base left in 16 bits."""
@@ -118,6 +120,7 @@ class Planner:
         if root:  # With no backward, FSDP2 leaves these gathered.
             plan.resident["teacher's gathered"] = root
         plan.host += own.host
+        plan.exchanged += self._exchanged(trips=1)
         plan.gathered += (
             self._passes() * (root + sum(ends) + sum(blocks)) * (options.shard_size > 1)
         )
@@ -150,7 +153,15 @@ class Planner:
         return blocks, ends, gathered(self._model) - sum(blocks) - sum(ends)
 
     def _tokens(self) -> int:
-        return self._options.micro_batch_size * self._options.sequence_tokens
+        """A rank's own, in a pass."""
+        options = self._options
+        return math.ceil(
+            options.micro_batch_size * options.sequence_tokens / options.context_parallel
+        )
+
+    def _exchanged(self, trips: int) -> int:
+        sent = (sent_values(s, self._tokens(), self._options.context_parallel) for s in self._specs)
+        return self._passes() * trips * self._width * sum(sent)
 
     def _passes(self) -> int:
         options = self._options
@@ -197,6 +208,11 @@ class Planner:
         saved = {"keep": len(blocks) * kept, "offload": 2 * hidden}.get(options.activations, inputs)
         if options.activations == "keep":
             working -= kept
+            if options.context_parallel > 1:  # The mixer's output is kept by heads too.
+                saved += tokens * self._width * sum(s.mixer.output.inputs for s in self._specs)
+        elif self._specs and not options.dora:  # DoRA's layers take no tiles.
+            degree = options.context_parallel
+            working = self._width * max(working_values(s, tokens, degree) for s in self._specs)
         vocabulary = head.weight.shape[0]
         logits = self._width * vocabulary * min(chunk_tokens(vocabulary), tokens)
         if packed and isinstance(head.weight, NF4Tensor):
@@ -252,8 +268,9 @@ class Planner:
         whole = root + sum(end_sizes) + sum(blocks)
         if options.generations:  # The weights are gathered once for a round.
             traffic += whole // options.iterations
+        exchanged = self._exchanged(2 + (options.activations != "keep") + options.has_reference)
         routed, sampling = passes * self._routed(hidden), self._sampling(whole)
-        return Plan(state, moments, traffic * (shards > 1), host, routed, sampling)
+        return Plan(state, moments, traffic * (shards > 1), host, routed, exchanged, sampling)
 
     def _decoded_bytes(self) -> int:
         """The most of a block's weights that is decoded at once."""
@@ -314,43 +331,3 @@ class Planner:
             saved, more = 4 * inner + attention + 6 * hidden, 2 * inner + (1 + 2 * chosen) * hidden
         matrices = [p.numel() for p in self._largest.parameters() if p.dim() == 2]
         return Sizes(saved, saved + more, max(matrices, default=0), sum(matrices))
-
-
-def _describe_auto(planner: Planner, options: Options) -> list[str]:
-    kept = planner.under(replace(options, activations="keep")).plan()
-    return [
-        "This is the least that --activations auto needs. It spends what else is free on speed:",
-        f"{kept.peak / GIB:.2f} GiB keeps all activations, and more keeps gathered weights.",
-    ]
-
-
-def describe(config: Any, options: Options) -> str:
-    ranks = options.plan or 1
-    check_room(options)
-    planner = Planner(config, options, ranks)
-    ours, dense = planner.plan(), planner.plan(packed=False)
-    table = {name: (size, dense.parts[name]) for name, size in ours.parts.items()}
-    table["peak allocated"] = ours.peak, dense.peak
-    if ours.sampling:
-        table["KV cache"] = ours.sampling["KV cache"], dense.sampling["KV cache"]
-        table["peak while sampling"] = ours.sampling_peak, dense.sampling_peak
-    if ours.host:
-        table["pinned on the host"] = ours.host, dense.host
-    table["all-gathered a step"] = ours.gathered, dense.gathered
-    if ours.routed:
-        table["sent to experts a step"] = ours.routed, dense.routed
-    return "\n".join(
-        [
-            f"{options.model} on {ranks} GPU{'s' * (ranks > 1)}: "
-            f"{options.step_contents} a step, {options.micro_batch_size} x "
-            f"{options.sequence_tokens} tokens at a time a rank, "
-            f"activations: {options.activations}",
-            "",
-            f"{'GiB a rank':<24}{'NF4':>10}{options.dtype:>10}",
-            *(f"{name:<24}{a / GIB:>10.2f}{b / GIB:>10.2f}" for name, (a, b) in table.items()),
-            "",
-            "Leave 1 to 2 GiB more for CUDA, NCCL and the allocator's slack.",
-            *[_SAMPLING] * bool(ours.sampling),
-            *(_describe_auto(planner, options) if options.activations == "auto" else ()),
-        ]
-    )

@@ -16,7 +16,7 @@ from shardq.data.tokenize.tokens import load_tokenizer
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup import base
 from shardq.finetune.setup.model import Model
-from shardq.finetune.setup.parallelism import sharding_options, teacher_options
+from shardq.finetune.setup.parallelism import check_family, sharding_options, teacher_options
 from shardq.hf import from_pretrained, tree
 from shardq.hf.formats.schemes import saved_format
 from shardq.hf.load import classes
@@ -32,6 +32,7 @@ def read_config(options: Options) -> Any:
         raise ValueError(
             f"--teacher {options.teacher} has an encoder; name one that continues text"
         )
+    check_family(options, config, str(options.teacher))
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     if 0 < positions < options.seq_len:
         raise ValueError(
