@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 from shardq.data import corpus
 from shardq.data.rollouts import Rollout, balance
 from shardq.data.rules import Rules
+from shardq.data.tokenize.template import with_fixed_date
 from shardq.data.tokenize.tokens import Encoder
 from shardq.finetune.rl.answers import final_answer
+from tests.data import templates
+from tests.data.test_templates import every_template
 from tests.finetune import tiny
 
 CHAT = [{"role": "user", "content": "Tide?"}]
@@ -61,6 +64,25 @@ def test_a_chat_ends_as_the_template_opens_an_answer(tmp_path, tokenizer, record
     place, fields = found.record(1)
     assert place.endswith(f"a{kind}, line {2 + (kind == '.csv')}") and fields["prompt"] == CHAT
     assert fields["solution"] == fields["answer"] == "007"
+
+
+@every_template
+@pytest.mark.parametrize("settings", [{}, {"enable_thinking": False}])
+def test_prompts_are_those_of_real_templates(tmp_path, name, settings):
+    tokenizer = templates.tokenizer_for(name)
+    names = write(tmp_path / "a.jsonl", [{"prompt": CHAT, "chat_template_kwargs": settings}])
+    found = corpus.tokenize(
+        names, Encoder(tokenizer), 9000, tmp_path / "c", rules=Rules(prompts=True)
+    )
+    settings = settings | {"add_generation_prompt": True, "tokenize": False}
+    settings["chat_template"] = with_fixed_date(templates.source(name))
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Tide?"}]}]
+    text = tokenizer.decode(found[0][0])
+    assert "Tide?" in text
+    assert any(text == tokenizer.apply_chat_template(chat, **settings) for chat in (CHAT, in_parts))
+    stops = {"gptoss": ["<|return|>"], "qwen3": ["<|im_end|>"], "llama3_2": ["<|eot_id|>"]}
+    if name in stops:
+        assert tokenizer.convert_ids_to_tokens(found.stop_tokens) == stops[name]
 
 
 def test_plain_text_is_continued_and_nothing_is_skipped_in_silence(tmp_path, tokenizer):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardq.finetune import main
-from shardq.finetune.settings.options import PROBLEMS
+from shardq.finetune.settings.options import PROBLEMS, parse
 from tests.checks import slow_on_cpu
 from tests.finetune import scoring, tiny
 from tests.finetune.runs import interfere
@@ -113,6 +113,16 @@ def test_what_a_run_leaves(reference, capsys):
     assert shown == pytest.approx((held_out[STEPS], held_out[0]), abs=1e-4)
 
 
+@pytest.mark.slow_on_cpu
+def test_the_other_subcommands_take_such_a_run(reference, tmp_path, capsys):
+    words = f"export {reference} --format merged-bitsandbytes --out {tmp_path}/4bit"
+    assert main([*words.split(), "--cache-dir", str(tmp_path)]) == 0  # Calibrated on its prompts.
+    assert (tmp_path / "4bit/config.json").exists()
+    capsys.readouterr()
+    assert main(["chat", str(reference), "--prompt", "Tide?", "--temperature", "0"]) == 0
+    assert capsys.readouterr().out.strip()
+
+
 def test_the_reward_rises(common, tmp_path):
     more = f"--reward {SCORING}:letters --steps 25 --generations 8 --lr 1e-2 --eval-every 0"
     assert main([*common, *more.split(), "--out", str(tmp_path)]) == 0
@@ -125,6 +135,26 @@ def test_equal_rewards_teach_nothing(common, tmp_path):
     assert main([*common, *more.split(), "--out", str(tmp_path)]) == 0
     for name, value in {"equal_groups": 1, "tokens": 0, "grad_norm": 0, "loss": 0}.items():
         assert metrics(tmp_path, name) == {1: value, 2: value}
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("bloom", "--dtype bf16"),  # transformers samples for it, and it cannot pack.
+        slow_on_cpu("mixtral", "--dtype fp16 --lora-targets q_proj gate"),
+        slow_on_cpu("llama", "--dtype bf16 --compute int8 --lora-dropout 0.1 --temperature 0.6"),
+        slow_on_cpu("llama", "--dora --calibrate 4 --table int4 --export merged-original"),
+        slow_on_cpu("gemma2", "--train-modules embed_tokens lm_head --activations offload"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:shardq leaves")
+def test_the_sampler_and_the_step_are_one_policy(common, tmp_path, kind, more):
+    model = tiny.make_model(tmp_path / "model", kind)
+    more += f" --model {model} --reward {SCORING}:letters --steps 3 --out {tmp_path}/out --lr 1e-2"
+    assert main([*common, *more.split()]) == 0
+    gaps = metrics(tmp_path / "out", "sampler_gap")
+    assert len(gaps) == 3 and max(gaps.values()) < (0.1 if "--dtype" in more else 1e-4)
+    assert all(metrics(tmp_path / "out", "grad_norm").values())
 
 
 def test_a_stopped_run_goes_on_as_an_unbroken_one(flags, reference, tmp_path, monkeypatch):
@@ -264,6 +294,15 @@ def test_a_dry_run_tries_the_functions(flags, capsys):
 def test_mistakes_are_found_before_any_weight_is_read(common, capsys, words, message):
     assert main([*common, *words.split(), "--dry-run"]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["a b/r.py:f, final_answer m.n:g", "[a b/r.py:f, final_answer, m.n:g]"]
+)
+def test_functions_in_a_config(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(f"reward: {text}\n")
+    options = parse(["--config", str(tmp_path / "a.yaml")])
+    assert options.reward == ("a b/r.py:f", "final_answer", "m.n:g")
 
 
 def test_a_users_rollouts_file_is_kept(flags, tmp_path, capsys):

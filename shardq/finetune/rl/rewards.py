@@ -156,7 +156,7 @@ class Rewards:
 
     def _ask(self, request: Any, functions: Sequence[int]) -> list[Any]:
         process, results = self._process, dict[int, Any]()
-        running, deadline = None, self._timeout and time.monotonic() + self._timeout
+        running, deadline = -1, self._timeout and time.monotonic() + self._timeout
         with suppress(OSError):  # If the worker has died, `_read` says so.
             pickle.dump(request, process.stdin)
             process.stdin.flush()

@@ -155,7 +155,7 @@ class Rollouts(Source):
             state["epoch"] = step / options.iterations / rounds  # type: ignore[assignment]
             metrics = self._rewards.score_(answers, state, stepper.poll)
             logged["reward_seconds"] = time.perf_counter() - began
-        parts = _world.gather((replies, answers, metrics))
+        parts: list[Any] = _world.gather((replies, answers, metrics))
         replies, answers, metrics = ([x for part in parts for x in part[i]] for i in range(3))
         return Round(prompts, replies, answers, _describe(replies, metrics) | logged)
 
@@ -177,7 +177,7 @@ class Rollouts(Source):
         columns = zip(*(answer.rewards for answer in found.answers), strict=True)
         named = {f"rewards/{n}": c for n, c in zip(self._rewards.names, columns, strict=True)}
         means = {}
-        for name, values in {"reward": totals, **named}.items():
+        for name, values in {"reward": tuple(totals), **named}.items():
             if given := [value for value in values if not math.isnan(value)]:
                 means[name] = float(np.mean(given))
                 means[f"{name}_std"] = float(np.std(given, ddof=len(given) > 1))

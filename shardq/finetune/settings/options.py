@@ -172,7 +172,8 @@ class Options:
     )
 
     epochs: float = _training(
-        "passes over the data (default: 3)", Number(float, below=1e9, zero=False)
+        "passes over the data (default: 3; 1 for the sample of --reward)",
+        Number(float, below=1e9, zero=False),
     )
     steps: int | None = _training("optimizer steps, instead of --epochs", _POSITIVE)
     early_stopping: int = _training(
@@ -483,7 +484,7 @@ def build(given: Mapping[str, Any], places: Mapping[str, str] | None = None) -> 
     if not given.keys() & {"data", "plan"}:
         values |= {name: s.sample_default for name, s in SETTINGS.items() if s.sample_default}
         if given.get("reward"):
-            values |= {"data": (str(PROBLEMS),), "lr": 1e-4}
+            values |= {"data": (str(PROBLEMS),), "lr": 1e-4, "epochs": 1}
     values |= {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
     values["export"] = tuple(dict.fromkeys(["adapter", *given.get("export", ())]))
     values.setdefault("lora_alpha", 2 * values.get("lora_rank", Options.lora_rank))

@@ -27,9 +27,13 @@ _LONG = 8192
 _MOST_RANKS = 64
 
 
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def _host_room() -> float:
     """For each of this node's ranks."""
-    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return psutil.virtual_memory().available / _local_ranks()
 
 
 def check_host(options: Options, config: Any, data: Data) -> None:
@@ -38,7 +42,11 @@ def check_host(options: Options, config: Any, data: Data) -> None:
         return
     if not options.generations:
         options = replace(options, seq_len=min(options.seq_len, data.longest()))
-    needed = Planner(config, options, _world.size()).plan().host
+    planner = Planner(config, options, _world.size())
+    weights = planner.under(replace(options, activations="recompute")).plan().host
+    # A rank with no sequence in the step offloads no activations.
+    busy = min(options.step_sequences * options.context_parallel / _local_ranks(), 1)
+    needed = max(_world.gather(weights + (planner.plan().host - weights) * busy))
     if needed > (room := min(_world.gather(_host_room()))):
         remedy = "Leave out --cpu-offload"
         if options.activations == "offload":

@@ -26,7 +26,7 @@ from shardq.parallel import shards
 
 def read_config(options: Options) -> Any:
     with base.blaming_path(options, "teacher"):
-        config = classes.read_config(options.teacher)
+        config = classes.read_config(str(options.teacher))
     saved_format(config)  # Refuses a format that cannot be read.
     if config.is_encoder_decoder:
         raise ValueError(
