@@ -52,6 +52,9 @@ def test_paged_attention(device, dtype, counts, heads, sizes, scores, has_sinks)
         k.attention(query, *pools, *batch, scores, sinks) for k in (fast, reference)
     )
     assert relative_error(actual, expected) < 2 * torch.finfo(dtype).eps
+    arguments = query, *pools, *batch, scores, sinks
+    assert agrees(lambda *_: actual, reference.attention, arguments)
+    assert not agrees(lambda *_: actual.roll(1, 1), reference.attention, arguments)
 
 
 @needs_variable_loops

@@ -1,6 +1,7 @@
 """`shardq.generate` against each family's own code in transformers."""
 
 import gc
+import re
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -11,18 +12,22 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
+from shardq.format import SERVED
 from shardq.generation import budget, scheduler
 from shardq.generation.sampler import Sampling
 from shardq.hf.generate import engine, forward
 from shardq.hf.generate.api import complete
+from shardq.kernels import generation
 from shardq.kernels.generation import reference
 from shardq.kernels.grouped import reference as grouped
+from shardq.kernels.twins import twins_of
 from tests.checks import slow_on_cpu
 from tests.hf import replaying
 from tests.hf.generating import PROMPTS, assert_greedy_and_right, assert_right, prompts_of
 from tests.hf.pairs import assert_alike, batch, build, pair, wrapped_pair
 from tests.hf.table import CONFIGS
 from tests.hf.test_fast_path import ALL, WRAPPED, family_pair
+from tests.test_grouped import needs_variable_loops
 
 pytestmark = pytest.mark.filterwarnings("error:shardq")
 REPLAYED = ("llama", "gpt_oss", "qwen3_5_text")
@@ -58,12 +63,9 @@ def replays(monkeypatch, device):
         def record(self, function):
             replay, results = super().record(function)
             calls = getattr(replay.__self__, "calls", ())
-            waits = [
-                call[0]
-                for call in calls
-                if "_local_scalar" in str(call[0]) or "nonzero" in str(call[0])
-            ]
-            assert not waits, "a graph cannot wait for the device"
+            names = " ".join(str(call[0]) for call in calls)
+            waits = re.findall("_local_scalar|nonzero|lift_fresh|masked_select", names)
+            assert not waits, "a graph can neither wait for the device nor copy from the host"
             return lambda: count.append(replay()), results
 
     monkeypatch.setattr(engine, "recorder_for", lambda like: Recorder(like.device))
@@ -141,6 +143,27 @@ def test_with_no_room_for_decoded_weights(device, monkeypatch, copies):
         device, "llama", {"target_modules": ["k_proj", "up_proj", "down_proj"]}
     )
     assert_greedy_and_right(stock, PROMPTS, generate(ours, PROMPTS, temperature=0))
+
+
+@pytest.mark.parametrize("table", SERVED)
+def test_joined_rows_of_the_servers_tables(device, monkeypatch, table):
+    monkeypatch.setattr(budget.Budget, "copies_for", lambda *_: "joined")
+    monkeypatch.setattr(shardq, "quantize_", partial(shardq.quantize_, table=table))
+    ours, stock = pair(device)
+    assert_greedy_and_right(stock, PROMPTS, generate(ours, PROMPTS, temperature=0))
+
+
+@needs_variable_loops
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", *map(slow_on_cpu, ("gpt_oss", "deepseek_v3", "gemma4_text"))]
+)
+def test_through_the_triton_kernels(device, monkeypatch, name):
+    twins = twins_of(reference, "shardq.kernels.triton.generation", generation.agrees)
+    monkeypatch.setattr(generation, "_kernels", lambda *_: twins)
+    monkeypatch.setattr(budget.Budget, "copies_for", lambda *_: "joined")
+    ours, stock = family_pair(device, name, dtype=torch.float16)
+    prompts = prompts_of(3, 1)
+    assert_right(stock, prompts, generate(ours, prompts, max_new_tokens=2), bound=0.05)
 
 
 def tokens_of(replies):

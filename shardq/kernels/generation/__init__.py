@@ -27,9 +27,20 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def agrees(fast: Function, slow: Function, args: tuple[Any, ...]) -> bool:
-    if slow is not reference.delta_rule:
-        return grouped.agrees(fast, slow, args)
-    # It writes its states, and fillers share one. So two sequences are compared, on copies.
+    check = {"attention": _attention_agrees, "delta_rule": _recurrence_agrees}.get(slow.__name__)
+    return check(fast, slow, *args) if check else grouped.agrees(fast, slow, args)
+
+
+def _attention_agrees(fast: Function, slow: Function, *args: Any) -> bool:
+    """On two sequences: the reference copies their keys, and the cache has taken the memory."""
+    query, keys, values, table, slots, starts, positions, *rest = args
+    end = int(starts[:3][-1])
+    some = query[:end], keys, values, table, slots[:2], starts[:3], positions[:end], *rest
+    return grouped.agrees(lambda: fast(*args)[:end], lambda: slow(*some), ())
+
+
+def _recurrence_agrees(fast: Function, slow: Function, *args: Any) -> bool:
+    """On copies of two sequences' states: it writes them, and fillers share one."""
     *inputs, states, slots, starts = args
     slots, starts = slots[:2], starts[:3]
     inputs = [tensor[: int(starts[-1])] for tensor in inputs]
