@@ -86,6 +86,11 @@ def attention_name(config: Any) -> str:
     return config._attn_implementation
 
 
+def syncs_generation(model: Any) -> bool:
+    """Whether its `generate`, by default, waits for every rank of the world at each token."""
+    return bool(getattr(model, "_is_fsdp_managed_module", False))
+
+
 def use_torch_functions(layer: Any) -> None:
     """Keep this one layer from kernel libraries, which transformers may also give CPU tensors."""
     forward = inspect.unwrap(type(layer).forward)

@@ -17,8 +17,8 @@ from shardq.nn.block.spec import Block, Weights
 MOST_SEQUENCES = 256
 # Up to here the fused products read so much less that they beat those of decoded weights.
 _FEW_SEQUENCES = 8
-# The sampler's temporaries, with a sort, for each logit.
-_BYTES_PER_LOGIT = 32
+# The sampler's temporaries for each logit, with a sort. Graphs hold a second set of them.
+_BYTES_PER_LOGIT = 64
 # What copies of weights may take even if the cache then has to queue samples.
 _COPIES_SHARE = 1 / 3
 
@@ -40,17 +40,21 @@ class Budget:
         self._slots = min(len(samples), MOST_SEQUENCES)
         pages = sorted((ceil_div(len(s.prompt) + s.most, PAGE) for s in samples), reverse=True)
         self._width = pages[0] if pages else 1
+        self._prompt_pages = max((len(sample.prompt) // PAGE + 1 for sample in samples), default=1)
         # A prompt's full pages are shared. One more page for each sample lets them all start.
         shared = sum(len(prompt) // PAGE for prompt in {sample.prompt for sample in samples})
         own = sum(pages) - sum(len(sample.prompt) // PAGE for sample in samples)
         self._pages = min(shared + own, sum(pages[: self._slots])) + self._slots
         self._for_copies: float | None = None
 
-    def _bytes(self, slots: int, pages: int) -> int:
+    def _bytes(self, slots: int, pages: int) -> float:
         return (slots + 1) * self._sequence + (pages + 1) * self._page  # With the fillers'.
 
     def units_that_fit(self, sizes: Sequence[int]) -> int:
-        room = self._free - min(self._bytes(1, self._width), self._free / 2)
+        least = self._bytes(1, self._width)
+        if least > self._free - 2 * max(sizes):  # Then only replies that stop early can fit.
+            least = max(self._free / 2, self._bytes(1, self._prompt_pages))
+        room = self._free - least
         if sum(sizes) <= max(room, 0):
             return len(sizes)
         # Two more are under way at a time.
@@ -74,8 +78,9 @@ class Budget:
 
     def cache(self) -> Cache:
         slots = self._slots
-        if self._bytes(slots, self._pages) > self._free:  # Half is for pages at least.
-            slots = min(slots, max(int(self._free / 2 / self._sequence) - 1, 1))
+        if self._bytes(slots, self._pages) > self._free:
+            room = self._free - max(self._free / 2, (self._width + 1) * self._page)
+            slots = min(slots, max(int(room / self._sequence) - 1, 1))
         pages = min(self._pages, max(int((self._free - self._bytes(slots, 0)) / self._page), 0))
         width = max(min(self._width, pages), 1)
         return Cache(self._specs, slots, pages, width, self._like.dtype, self._like.device)

@@ -103,6 +103,22 @@ def test_hsdp(world, folder, expert_parallel):
     assert_step_is_that_of_one_process(model, folder, world)
 
 
+def test_replicas_that_have_no_prompts_or_need_the_stock_code(world, folder, recwarn):
+    if world.size == 1:
+        pytest.skip("needs a second replica")
+    mesh = init_device_mesh(
+        world.device.type, (world.size, 1), mesh_dim_names=("replicate", "shard")
+    )
+    model, stock = models(folder, world, mesh=mesh, replicate_adapter=True)
+    prompts = own_prompts(world)
+    assert_greedy_and_right(stock, prompts, greedy(model, prompts))
+    ids = torch.tensor(prompts_of(4), device=world.device)
+    options = {"max_new_tokens": 3, "repetition_penalty": 1.0 + world.rank}
+    assert torch.equal(
+        model.generate(ids, **options), stock.generate(ids, **options, synced_gpus=False)
+    )
+
+
 def test_offloaded_and_in_mixed_precision(world, folder):
     policies = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
     policies["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -160,7 +160,8 @@ def test_joined_rows_of_the_servers_tables(device, monkeypatch, table):
 def test_through_the_triton_kernels(device, monkeypatch, name):
     twins = twins_of(reference, "shardq.kernels.triton.generation", generation.agrees)
     monkeypatch.setattr(generation, "_kernels", lambda *_: twins)
-    monkeypatch.setattr(budget.Budget, "copies_for", lambda *_: "joined")
+    if device.type == "cuda":  # The interpreter takes minutes for a model's products.
+        monkeypatch.setattr(budget.Budget, "copies_for", lambda *_: "joined")
     ours, stock = family_pair(device, name, dtype=torch.float16)
     prompts = prompts_of(3, 1)
     assert_right(stock, prompts, generate(ours, prompts, max_new_tokens=2), bound=0.05)
@@ -235,6 +236,7 @@ def test_the_cache_stays_within_the_free_memory(llama, monkeypatch):
     assert tokens_of(sample()) == tokens_of(expected)
     roomy, tight = (sum(t.nbytes for pool in cache.pools for t in pool) for cache in caches)
     assert tight < 300_000 < roomy
+    assert len(generate(llama[0], prompts_of(400, *[2] * 40), max_new_tokens=2)) == 41
     with pytest.raises(MemoryError, match=r"prompts\[1\] has 900 tokens, but .* Shorten it"):
         generate(llama[0], prompts_of(3, 900))
 
@@ -321,6 +323,9 @@ def other_model(device, kind):
         rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
         return build(device, rope_parameters=rope, max_position_embeddings=69)
     model = build(device)
+    if kind == "early exit":
+        model.config.num_hidden_layers = 1
+        return model
     model.get_base_model().model.layers[0].register_forward_hook(lambda *call: call[2] * 2)
     return model
 
@@ -330,14 +335,15 @@ def other_model(device, kind):
     [
         ("gpt2", "no entry for gpt2 models"),
         ("hook", "model.layers.0 has a hook"),
+        ("early exit", "leaves out some of its blocks"),
         ("virtual tokens", "adds virtual tokens"),
         ("rotary", "angles change past 69 tokens"),
     ],
 )
 def test_other_models_go_through_transformers_with_one_warning(device, kind, reason):
-    model = (
-        shardq.optimize_(other_model(device, kind)) if kind == "hook" else other_model(device, kind)
-    )
+    model = other_model(device, kind)
+    if kind in ("hook", "rotary"):
+        shardq.optimize_(model)
     # None of the model's own settings apply.
     model.generation_config.update(
         repetition_penalty=5.0, suppress_tokens=list(range(50)), eos_token_id=list(range(50, 90))

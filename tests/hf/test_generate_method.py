@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,6 +60,8 @@ def test_greedy_decoding_returns_what_it_did(models, inputs, runs):
         {"generation_config": GenerationConfig(eos_token_id=ends[0]), "attention_mask": None},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "temperature": 0.5},
         {"do_sample": True, "top_p": 0.0},
+        {"max_new_tokens": 3.5, "tokenizer": object()},
+        {"eos_token_id": torch.tensor(ends), "pad_token_id": None},
     ):
         runs.clear()
         assert_same(models, **inputs | options)
@@ -109,6 +112,7 @@ def test_streamers_and_stopping_criteria(models, inputs, runs, monkeypatch, slot
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
+        ({"max_time": 1e3}, "max_time"),
         ({"repetition_penalty": 2.0}, "RepetitionPenaltyLogitsProcessor"),
         ({"logits_processor": [lambda ids, scores: -scores]}, "logits_processor"),
         ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
@@ -126,6 +130,42 @@ def test_other_options_run_the_stock_code_with_one_warning(models, inputs, runs,
         assert_same(models, input_ids=ids, max_new_tokens=5, **options)
     assert_same(models, input_ids=ids, max_new_tokens=5, **options)
     assert not runs
+
+
+def test_threads_take_turns_and_others_may_run_the_model(models, inputs, runs):
+    ours, stock = models
+    ids, expected = inputs["input_ids"][:1], stock.generate(**inputs)
+    logits, nested = stock(ids).logits, stock.generate(ids, max_new_tokens=2)
+
+    def run_the_model(*_):
+        torch.testing.assert_close(ours(ids).logits, logits)
+        assert torch.equal(ours.generate(ids, max_new_tokens=2), nested)
+        return False
+
+    def call(_):
+        return ours.generate(**inputs, stopping_criteria=[run_the_model])
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(tokens, expected) for tokens in pool.map(call, range(3)))
+    assert len(runs) == 3
+
+
+def test_a_row_that_does_not_fit_is_left_to_transformers(models, inputs, monkeypatch):
+    monkeypatch.setattr(engine, "free_bytes", lambda device: -1)
+    heard = Heard(), Heard()
+    with pytest.warns(match="does not hold a row's cache"):
+        ours = models[0].generate(**inputs, streamer=heard[0])
+    assert torch.equal(ours, models[1].generate(**inputs, streamer=heard[1]))
+    assert heard[0] == heard[1]
+
+
+def test_an_earlier_wrapper_gets_what_it_did(device, inputs):
+    base = build(device).unload().eval()
+    stock = base.generate
+    base.generate = lambda **options: stock(**options)[:, 7:]
+    with pytest.warns(match="wrapped before optimize_"):
+        shardq.optimize_(base)
+    assert base.generate(**inputs).shape == (3, 8)
 
 
 def test_scores_and_mistakes_are_transformers_own(models, inputs):

@@ -13,7 +13,7 @@ from shardq.generation.sampler import Reply, Sampling
 from shardq.generation.scheduler import samples_of
 from shardq.hf import tree
 from shardq.hf.generate import stock
-from shardq.hf.generate.engine import Engine
+from shardq.hf.generate.engine import engine_for
 
 
 def generate(
@@ -66,23 +66,30 @@ def complete(
             "generate takes a causal language model of transformers or PEFT, not a "
             f"{type(base).__name__}. Pass one that has its head."
         )
-    engine = Engine(model)
-    with engine.ranks.together():
-        settings.check()
-        words = base.config.get_text_config().vocab_size
-        given = [_token_ids(f"prompts[{i}]", each, words) for i, each in enumerate(prompts)]
-        if () in given:
-            raise ValueError(
-                f"prompts[{given.index(())}] is empty. Give it a token, such as the one that "
-                "begins a text."
-            )
-        settings = settings._replace(stop_tokens=_stop_tokens(base, settings.stop_tokens, words))
-        samples = samples_of(given, settings, limits, places)
-    if engine.serves(samples):
-        engine.run(samples, settings, on_step)
-    else:
-        stock.run(model, engine.ranks, samples, settings, on_step)
+    with engine_for(model) as engine:
+        if engine is None:
+            raise RuntimeError("This model is in the middle of generating. Call it afterwards.")
+        with engine.ranks.together():
+            settings.check()
+            words = base.config.get_text_config().vocab_size
+            stops = _stop_tokens(base, settings.stop_tokens, words)
+            settings = settings._replace(stop_tokens=stops)
+            samples = samples_of(_prompts(prompts, words), settings, limits, places)
+        if engine.serves(engine.obstacle(samples)):
+            engine.run(samples, settings, on_step)
+        else:
+            stock.run(model, engine.ranks, samples, settings, on_step)
     return [sample.reply for sample in samples]
+
+
+def _prompts(prompts: Iterable[Any], words: int) -> list[tuple[int, ...]]:
+    given = [_token_ids(f"prompts[{index}]", each, words) for index, each in enumerate(prompts)]
+    if () in given:
+        raise ValueError(
+            f"prompts[{given.index(())}] is empty. Give it a token, such as the one that begins "
+            "a text."
+        )
+    return given
 
 
 def _stop_tokens(base: Any, given: Any, words: int) -> tuple[int, ...]:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
+from torch.distributed.fsdp import FSDPModule
 
+from shardq import _world
 from shardq._compat import torch_internals
 from shardq.generation.budget import Budget
 from shardq.generation.runner import Runner, idle_step
@@ -28,9 +32,27 @@ from shardq.hf.optimize.linears import Products
 from shardq.kernels.step import has_triton
 from shardq.parallel import shards
 from shardq.parallel.experts import stays
+from shardq.parallel.replicas import averaging
 from shardq.training import budget, capture
 
-_said: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+
+@dataclass
+class _Use:
+    """Of one model. A call changes its modules, so calls take turns."""
+
+    lock: Any = field(default_factory=RLock)
+    is_open: bool = False
+    is_running: bool = False
+    said: set[str] = field(default_factory=set)
+
+
+_uses: WeakKeyDictionary[Any, _Use] = WeakKeyDictionary()
+
+
+def warn_of_transformers(reason: str) -> None:
+    warnings.warn(
+        f"shardq leaves generation to transformers, which is much slower: {reason}.", stacklevel=1
+    )
 
 
 def free_bytes(device: torch.device) -> float:
@@ -45,39 +67,62 @@ def recorder_for(like: torch.Tensor) -> Any:
     return capture.CudaRecorder(like.device) if has_triton(like.device, like.dtype) else None
 
 
+@contextmanager
+def engine_for(model: Any) -> Iterator[Engine | None]:
+    """None within another call of this thread, as when that has turned to transformers."""
+    base = tree.base_model(model)
+    use = _uses.setdefault(base, _Use())
+    with use.lock, ExitStack() as undo:
+        if use.is_running and any(isinstance(module, FSDPModule) for module in base.modules()):
+            raise RuntimeError(
+                "A streamer or a stopping criterion called generate on the sharded model that is "
+                "generating. Make that call afterwards, or on another model."
+            )
+        if use.is_open:
+            yield None
+            return
+        use.is_open = True
+        undo.callback(setattr, use, "is_open", False)
+        yield Engine(model, use)
+
+
 class Engine:
-    def __init__(self, model: Any) -> None:
-        self._model, self._base = torch_internals.unwrap(model), tree.base_model(model)
+    def __init__(self, model: Any, use: _Use) -> None:
+        self._model, self._base, self._use = (
+            torch_internals.unwrap(model),
+            tree.base_model(model),
+            use,
+        )
         self._owner: Any = next(filter(family_of, self._base.modules()), None)
-        self._path: Any = None
-        if stack := getattr(self._owner, "_shardq_stack", None):
-            self._path = stack.fast_path
+        stack = getattr(self._owner, "_shardq_stack", None)
+        self._path: Any = stack and stack.fast_path
+        self._is_trained = stack and any(p.requires_grad for p in self._base.parameters())
+        if stack:
             stack.runner.gathers.hold(0)
         shards.reshard(self._model)
+        with torch.inference_mode(False):
+            averaging.synchronize(self._base.base_model)
         self.ranks = Ranks(self._model)
 
-    def serves(self, samples: Sequence[Sample], other_obstacle: str | None = None) -> bool:
-        """Whether it can run on every rank. If not, it says why, once. A collective."""
-        found = self.ranks.gather(self._obstacle(samples) or other_obstacle)
-        reason, said = next(filter(None, found), None), _said.setdefault(self._base, set())
-        if reason and reason not in said:
-            said.add(reason)
-            warnings.warn(
-                f"shardq leaves generation to transformers, which is much slower: {reason}.",
-                stacklevel=1,
-            )
+    def serves(self, obstacle: str | None, whole_world: bool = False) -> bool:
+        """Whether no rank has an obstacle. If one has, it warns, once. A collective."""
+        found = _world.gather(obstacle) if whole_world else self.ranks.gather(obstacle)
+        if (reason := next(filter(None, found), None)) and reason not in self._use.said:
+            self._use.said.add(reason)
+            warn_of_transformers(reason)
         return reason is None
 
-    def _obstacle(self, samples: Sequence[Sample]) -> str | None:
+    def obstacle(self, samples: Sequence[Sample]) -> str | None:
         if self._owner is None or self._base.config.is_encoder_decoder:
             return f"it has no entry for {self._base.config.model_type} models"
         if reason := obstacles.of_model(self._model, self._base):
             return reason
-        self._path = self._path or FastPath(self._owner, self._owner.layers, Products(False), None)
+        config, layers = self._owner.config, self._owner.layers
+        if config.num_hidden_layers != len(layers):
+            return "its config leaves out some of its blocks"
+        self._path = self._path or FastPath(self._owner, layers, Products(False), None)
         with evaluating(self._base):
-            return self._path.obstacle() or obstacles.of_length(
-                self._owner.config, _longest(samples)
-            )
+            return self._path.obstacle() or obstacles.of_length(config, _longest(samples))
 
     def run(
         self, samples: Sequence[Sample], settings: Sampling, on_step: Callable[[], Any]
@@ -91,6 +136,11 @@ class Engine:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
             undo.callback(torch.cuda.empty_cache)
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            undo.callback(setattr, self._use, "is_running", False)
+            self._use.is_running = True
+            if device.type == "cuda" and self._is_trained:
+                # A training step reads the peak as its own need, and the cache took what was free.
+                undo.callback(torch.cuda.reset_peak_memory_stats, device)
             torch.set_autocast_cache_enabled(False)
             torch.clear_autocast_cache()
             gathered = Gathered(self._model, self._path.blocks)

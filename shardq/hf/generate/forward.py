@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -27,8 +28,6 @@ from shardq.nn.precision import compute_dtype
 
 # These change what a module computes.
 _NEEDED_HOOKS = ("shardq.parallel.precision", "shardq.hf.optimize.experts", "shardq.hf.adapters")
-# This one makes new adapters equal on all ranks, which is a collective.
-_REPLICAS_HOOK = "shardq.parallel.replicas"
 
 
 @contextmanager
@@ -42,11 +41,11 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(base: nn.Module, *more_hooks: str) -> Iterator[None]:
+def evaluating(base: nn.Module) -> Iterator[None]:
     """No dropout, no compiler, and only the needed hooks: FSDP2's would gather for each token."""
 
     def is_needed(hook: Any) -> bool:
-        return module_internals.source_of(hook).startswith(_NEEDED_HOOKS + more_hooks)
+        return module_internals.source_of(hook).startswith(_NEEDED_HOOKS)
 
     with (
         without_dropout(base),
@@ -76,6 +75,7 @@ class Forward:
         self._tables: dict[Any, Any] = {}
         self._shared: dict[Any, tuple[int, Any, Any]] = {}
         self._step: Any = None
+        self._caller: int | None = None
         self.like: Any = None  # An empty tensor with the blocks' dtype and device.
 
     def _call(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -85,16 +85,27 @@ class Forward:
         config = self._path.owner.config
         quiet = {f"output_{x}": False for x in outputs if getattr(config, f"output_{x}", False)}
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        output = self._base(
-            **inputs, attention_mask=unused, use_cache=False, return_dict=True, **quiet
-        )
-        return output.logits[0]
+        inputs |= {"attention_mask": unused}
+        self._caller = get_ident()
+        try:
+            return self._base(**inputs, use_cache=False, return_dict=True, **quiet).logits[0]
+        finally:
+            self._caller = None
+
+    def _replacing(self, module: nn.Module, function: Callable[..., Any]) -> Any:
+        """Only within `_call`: a stopping criterion or another thread may run the model too."""
+        own = module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (function if self._caller == get_ident() else own)(*args, **kwargs)
+
+        return replacing_forward(module, forward)
 
     @contextmanager
     def _blocks_as(self, function: Callable[..., Tensor]) -> Iterator[None]:
         with ExitStack() as undo:
             for index, block in enumerate(self._path.blocks):
-                undo.enter_context(replacing_forward(block, partial(function, index)))
+                undo.enter_context(self._replacing(block, partial(function, index)))
             yield
 
     def probe(self, device: torch.device) -> int:
@@ -106,7 +117,7 @@ class Forward:
             return hidden
 
         zero = torch.zeros(1, dtype=torch.int64, device=device)
-        with evaluating(self._base, _REPLICAS_HOOK), self._blocks_as(skip):
+        with evaluating(self._base), self._blocks_as(skip):
             return self._call(zero, zero).shape[1]
 
     def describe(self, index: int) -> tuple[Block, Weights]:
@@ -122,7 +133,7 @@ class Forward:
         """For positions below `length`."""
         rotary = self._path.owner.rotary_emb
         look_up = partial(self._look_up_angles, rotary.forward, length)
-        with self._blocks_as(self._run_block), replacing_forward(rotary, look_up):
+        with self._blocks_as(self._run_block), self._replacing(rotary, look_up):
             yield
 
     def __call__(self, tokens: Tensor, step: Step) -> Tensor:

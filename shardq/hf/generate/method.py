@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Sequence
 from types import MethodType
 from typing import Any, NamedTuple
@@ -17,13 +18,14 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from shardq._compat import module_internals, transformers_internals
 from shardq.generation.sampler import Sampling
 from shardq.generation.scheduler import Sample, samples_of
-from shardq.hf.generate.engine import Engine
+from shardq.hf.generate.engine import Engine, engine_for, warn_of_transformers
 
 # Besides the fields of a GenerationConfig.
 _SERVED_ARGUMENTS = {"inputs", "input_ids", "attention_mask", "generation_config", "synced_gpus"}
-_SERVED_ARGUMENTS |= {"logits_processor", "stopping_criteria", "streamer", "trust_remote_code"}
+_SERVED_ARGUMENTS |= {"logits_processor", "stopping_criteria", "streamer", "tokenizer"}
 # The marks of images' tokens, which a tokenizer also returns for text.
 _MARKS = ("token_type_ids", "mm_token_type_ids")
 _WARPERS = {"TemperatureLogitsWarper": "temperature", "TopKLogitsWarper": "top_k"}
@@ -31,17 +33,27 @@ _WARPERS |= {"TopPLogitsWarper": "top_p"}
 
 
 def use_engine_(base: Any) -> None:
+    earlier = vars(base).get("generate")
     is_stock = getattr(type(base), "generate", None) is transformers.GenerationMixin.generate
-    if is_stock and not getattr(vars(base).get("generate"), "_shardq_engine", False):
-        earlier = vars(base).get("generate")
+    if not is_stock or getattr(earlier, "_shardq_engine", False):
+        return
+    if getattr(earlier, "__func__", None) is type(base).generate:  # As unpickling leaves it.
+        earlier = None
+    if earlier and not module_internals.source_of(earlier).startswith("shardq."):
+        warn_of_transformers("its generate was wrapped before optimize_; wrap it afterwards")
+        return
 
-        # A method is pickled by its name, so an unpickled model has its stock one again.
-        @functools.wraps(type(base).generate)
-        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return _generate(self, earlier or MethodType(type(self).generate, self), args, kwargs)
+    # A method is pickled by its name, so an unpickled model has its stock one again.
+    @functools.wraps(type(base).generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = earlier or MethodType(type(self).generate, self)
+        given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+        with engine_for(self) as engine:
+            tokens = engine and _generate(engine, self, stock, given)
+            return stock(*args, **kwargs) if tokens is None else tokens
 
-        generate._shardq_engine = True  # type: ignore[attr-defined]
-        base.generate = MethodType(generate, base)
+    generate._shardq_engine = True  # type: ignore[attr-defined]
+    base.generate = MethodType(generate, base)
 
 
 class _Request(NamedTuple):
@@ -65,9 +77,9 @@ def _hand_over(
     return _Request(input_ids, real, logits_processor, stopping_criteria, generation_config)
 
 
-def _generate(base: Any, stock: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    engine, samples = Engine(base), []
-    given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+def _generate(engine: Engine, base: Any, stock: Any, given: dict[str, Any]) -> Tensor | None:
+    """None if the call is left to transformers."""
+    samples: list[Sample] = []
     with engine.ranks.together():
         reason = _unserved_argument(base, given)
         if reason is None:
@@ -77,14 +89,22 @@ def _generate(base: Any, stock: Any, args: tuple[Any, ...], kwargs: dict[str, An
             settings = _settings_of(request)
             rows = zip(request.ids.tolist(), request.real.sum(1).tolist(), strict=True)
             samples = samples_of([tuple(row[-count:]) for row, count in rows], settings)
-    if not engine.serves(samples, reason):
-        return stock(*args, **kwargs)
+    # transformers' code would wait for all ranks, replicas too, so they have to choose alike.
+    synced = given.get("synced_gpus")
+    synced = transformers_internals.syncs_generation(base) if synced is None else synced
+    if not engine.serves(engine.obstacle(samples) or reason, synced):
+        return None
     if settings.temperature:  # So that `torch.manual_seed` decides the draws.
         seed = int(torch.randint(1 << 62, (), device=request.ids.device))
         samples = samples_of([sample.prompt for sample in samples], settings._replace(seed=seed))
     columns = _Columns(request, samples, given.get("streamer"))
-    engine.run(samples, settings, columns.catch_up)
-    return columns.finish()
+    try:
+        engine.run(samples, settings, columns.catch_up)
+    except MemoryError:
+        if columns.count:  # The caller has seen tokens already.
+            raise
+        reason = "the free memory, less a margin, does not hold a row's cache"
+    return columns.finish() if engine.serves(reason, synced) else None
 
 
 def _unserved_argument(base: Any, given: dict[str, Any]) -> str | None:
@@ -92,6 +112,9 @@ def _unserved_argument(base: Any, given: dict[str, Any]) -> str | None:
         return "the model has an encoder"
     if given.get("cache_implementation") == "paged":
         return "the call asks for transformers' own paged cache"
+    configs = given.get("generation_config"), base.generation_config
+    if given.get("stop_strings") or any(getattr(each, "stop_strings", None) for each in configs):
+        return "the call has stop_strings"
     known = _SERVED_ARGUMENTS | vars(transformers.GenerationConfig()).keys()
     for name, value in given.items():
         is_text = name in _MARKS and torch.is_tensor(value) and not value.any()
@@ -104,8 +127,12 @@ def _unserved_setting(request: _Request) -> str | None:
     config, real = request.config, request.real
     if (mode := config.get_generation_mode()) not in ("greedy_search", "sample"):
         return f"the call asks for {mode.value.replace('_', ' ')}"
-    if config.return_dict_in_generate or config.cache_implementation == "quantized":
-        return "the call asks for more than tokens, or for a quantized cache"
+    if config.return_dict_in_generate:
+        return "the call asks for more than tokens"
+    if (config.cache_implementation or "").startswith(("quantized", "offloaded")):
+        return f"the call asks for the cache {config.cache_implementation!r}"
+    if config.max_time is not None or request.criteria.max_length == math.inf:
+        return "the call has max_time, or no limit on its tokens"
     for processor in request.processors:
         if (name := type(processor).__name__) not in _WARPERS:
             return f"the call or the model's generation config asks for a {name}"
@@ -124,7 +151,7 @@ def _settings_of(request: _Request) -> Sampling:
         chosen |= {"top_k": 1, "top_p": 1}
     ends = (each.eos_token_id for each in request.criteria if _is(each, "EosTokenCriteria"))
     stops = tuple(token for each in ends for token in each.flatten().tolist())
-    most = max(request.criteria.max_length - request.ids.shape[1], 1)
+    most = max(math.ceil(request.criteria.max_length) - request.ids.shape[1], 1)
     return Sampling(most, stop_tokens=stops, **chosen)
 
 
@@ -145,28 +172,25 @@ class _Columns:
         # With no stop token, transformers lets a finished row go on until all have finished.
         self._pads = any(hasattr(each, "eos_token_id") for each in self._criteria)
         ends, padding = request.config.eos_token_id, request.config.pad_token_id
-        self._padding = int(torch.as_tensor(ends or 0).flatten()[0] if padding is None else padding)
-        self._finished, self._count = [False] * len(samples), 0
-        if streamer is not None:
-            streamer.put(self._ids.cpu())
+        known = next(each for each in (padding, ends, 0) if each is not None)
+        self._padding = int(torch.as_tensor(known).flatten()[0])
+        self._finished, self.count = [False] * len(samples), 0
 
     def catch_up(self) -> bool:
         """Whether every row has finished."""
         while self._is_watched and not all(self._finished):
             column = [
-                [self._padding]
-                if is_over and self._pads
-                else sample.reply.tokens[self._count :][:1]
+                [self._padding] if is_over and self._pads else sample.reply.tokens[self.count :][:1]
                 for sample, is_over in zip(self._samples, self._finished, strict=True)
             ]
             if not all(column):
                 break
-            self._ids, self._count = (
-                torch.cat([self._ids, self._ids.new_tensor(column)], 1),
-                self._count + 1,
-            )
+            new = self._ids.new_tensor(column)
             if self._streamer is not None:
-                self._streamer.put(self._ids[:, -1].cpu())
+                if not self.count:
+                    self._streamer.put(self._ids.cpu())
+                self._streamer.put(new[:, 0].cpu())
+            self._ids, self.count = torch.cat([self._ids, new], 1), self.count + 1
             for row in self._criteria(self._ids, None).nonzero().flatten().tolist():
                 self._finished[row] = True
                 self._samples[row].done |= self._pads

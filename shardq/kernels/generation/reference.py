@@ -17,8 +17,8 @@ from shardq.kernels import ops
 
 # The scale, window, cap and chunk, as in `nn.attention.Scores`.
 Scores = tuple[float, int | None, float | None, int | None]
-# Bounds the scores, or the copies of keys, that exist at once.
-_AT_ONCE = 64
+# Bounds on what exists at once: the queries that have scores, and the keys that are copied.
+_AT_ONCE, _COPIED_KEYS = 64, 1 << 14
 
 
 def adapted_linear(
@@ -53,7 +53,8 @@ def attention(
     """
     pages = table[slots]
     if longest == 1:
-        parts = (x.split(_AT_ONCE) for x in (query[:, None], pages, positions[:, None]))
+        count = max(_COPIED_KEYS // (int(positions.max()) + 1), 1)
+        parts = (x.split(count) for x in (query[:, None], pages, positions[:, None]))
         pieces = list(zip(*parts, strict=True))
     else:
         pieces = [

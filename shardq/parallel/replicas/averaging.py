@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardq._compat import torch_internals
+from shardq._compat import module_internals, torch_internals
 from shardq.parallel.replicas import external
 from shardq.parallel.replicas.unmanaged import UnmanagedParameters
 
@@ -33,6 +33,13 @@ def keep_equal(root: nn.Module, mesh: DeviceMesh, entrances: Iterable[nn.Module]
     for module in dict.fromkeys((root, *entrances)):
         module.register_forward_pre_hook(torch.compiler.disable(replicas.before_forward))
         module.register_forward_hook(torch.compiler.disable(replicas.after_forward))
+
+
+def synchronize(entrance: nn.Module) -> None:
+    """Do now what the next forward would: give new parameters the first rank's values."""
+    for hook in module_internals.hooks_of(entrance):
+        if module_internals.source_of(hook) == __name__ and hook.__name__ == "before_forward":
+            hook(entrance, ())
 
 
 def take_over(root: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
