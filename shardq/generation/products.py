@@ -78,7 +78,7 @@ def _mix(layer: Any, dtype: torch.dtype, input: Tensor, choices: Tensor, shares:
 def _replaced(part: Any, renamed: dict[Any, Any]) -> Any:
     if type(part) is tuple:
         return renamed.get(part, part) if len(part) > 1 else part
-    return part._make(_replaced(x, renamed) for x in part) if isinstance(part, tuple) else part
+    return type(part)(*(_replaced(x, renamed) for x in part)) if isinstance(part, tuple) else part
 
 
 def _projection(layer: Linear, weights: Weights) -> Projection:

@@ -63,7 +63,9 @@ class Runner:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self._device, non_blocking=True)
 
     def _prefill(self, pieces: list[tuple[Sample, int]]) -> tuple[list[Sample], Tensor]:
-        tokens, positions, owners = [], [], []
+        tokens: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
         for index, (sample, count) in enumerate(pieces):
             tokens += (*sample.prompt, *sample.reply.tokens)[sample.cached : sample.cached + count]
             positions += range(sample.cached, sample.cached + count)

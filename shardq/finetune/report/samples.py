@@ -60,7 +60,8 @@ def generate(
         return []
     ends = model.module.generation_config.eos_token_id
     stops = np.ravel(tokenizer.eos_token_id if ends is None else ends).tolist()
-    settings, replies = Sampling(options.sample_tokens, temperature=0, stop_tokens=stops), []
+    settings = Sampling(options.sample_tokens, temperature=0, stop_tokens=stops)
+    replies: list[list[int]] = []
     for first in range(0, len(prompts), _MOST_AT_ONCE):
         poll()
         some = prompts[first : first + _MOST_AT_ONCE]

@@ -6,6 +6,7 @@ end; `slots` has its row in the page table and among the states.
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -62,7 +63,8 @@ def attention(
             for index, (start, end) in enumerate(pairwise(starts.tolist()))
             for own in (slice(at, min(at + _AT_ONCE, end)) for at in range(start, end, _AT_ONCE))
         ]
-    return torch.cat([_attend(*piece, keys, values, scores, sinks) for piece in pieces])
+    attend = partial(_attend, keys=keys, values=values, scores=scores, sinks=sinks)
+    return torch.cat([attend(*piece) for piece in pieces])
 
 
 def _attend(
