@@ -239,4 +239,4 @@ class BlockRunner:
 
     def _has_room_for_decoded(self, spec: Block, hidden: Tensor) -> bool:
         need = sizes_of(spec).weights * hidden.element_size()
-        return len(hidden) <= _MOST_TOKENS_SAVING_DECODED and self._headroom.fits(need)
+        return len(hidden) <= _MOST_TOKENS_SAVING_DECODED and bool(self._headroom.fits(need))

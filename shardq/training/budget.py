@@ -67,9 +67,10 @@ class Headroom:
         self._gauge = gauge_for(hidden.device) if is_known else None
         self._pooled, self._free = pooled_bytes, None
 
-    def fits(self, size: int) -> bool:
+    def fits(self, size: int) -> bool | None:
+        """None until a pass of this size has been seen."""
         if self._gauge is None:
-            return False
+            return None
         if self._free is None:
             self._free = self._gauge.usable() - self._pooled - max(self._peak, self._gauge.peak())
         return size <= self._free

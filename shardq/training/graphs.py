@@ -33,7 +33,7 @@ class Graphs:
         self._shared, self._own = _Recordings(), _Recordings()
         self._size: Hashable = None
         self._repeats, self._steady_at = 0, _STEADY_PASSES
-        self._failed = self._has_grown = self._is_open = False
+        self._failed = self._has_grown = self._is_open = self._has_warned = False
         self._pooled_bytes = 0
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
@@ -63,11 +63,16 @@ class Graphs:
         torch.cuda.empty_cache()
 
     def run(
-        self, index: int, call: Call, keeps: bool, is_gathered: bool, fits: Callable[[int], bool]
+        self,
+        index: int,
+        call: Call,
+        keeps: bool,
+        is_gathered: bool,
+        fits: Callable[[int], bool | None],
     ) -> Output | None:
         """Block `index`'s output, or None if the caller should run it.
 
-        `fits` says whether so many bytes are free beyond what a pass has needed.
+        `fits` says whether so many bytes are free beyond what a pass has needed, if it knows.
         """
         if self._failed or not any(tensor.requires_grad for tensor in call.tensors):
             return None
@@ -82,11 +87,17 @@ class Graphs:
                 self._record(self._own, own, call, keeps, True, not is_gathered)
             if own in self._own:
                 return self._own[own].replay(call)
-        if key not in self._shared and not self._failed and fits(need + call.weight_bytes()):
-            if len(self._shared) < _MOST_RECORDINGS:
+        if key not in self._shared and not self._failed:
+            has_room = fits(need + call.weight_bytes())
+            if has_room and len(self._shared) < _MOST_RECORDINGS:
                 self._record(self._shared, key, call, keeps, False, False)
-            else:
-                warnings.warn("shardq records no more CUDA graphs for new sizes.", stacklevel=1)
+            elif has_room is not None and not self._has_warned:
+                self._has_warned = True
+                reason = "it has recorded too many sizes" if has_room else "the GPU is too full"
+                warnings.warn(
+                    f"shardq runs some batches without CUDA graphs, which is slower: {reason}.",
+                    stacklevel=1,
+                )
         return self._shared[key].replay(call) if key in self._shared else None
 
     def _record(self, into: _Recordings, key: Hashable, call: Call, *modes: bool) -> None:

@@ -167,7 +167,8 @@ def test_a_full_card_runs_without_graphs(device, replays, monkeypatch):
     gauge = budget.gauge_for(device)
     gauge.usable = gauge.peak
     monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
-    assert_same(*models, batch(device))
+    with pytest.warns(match="without CUDA graphs.*too full"):
+        assert_same(*models, batch(device))
     assert not replays and optimized_parts(models[0]).runners[0].graphs is not None
 
 
