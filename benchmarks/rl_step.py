@@ -5,6 +5,7 @@
 
 All load the same random model in 4 bits with a rank 16 adapter. Some of its tokens end a reply, so
 lengths are mixed; compare the set-ups' mean lengths before their times. No set-up uses vLLM.
+The peak memory of a shardq model leaves out sampling, which takes whatever is free.
 """
 
 from __future__ import annotations

@@ -55,7 +55,6 @@ def train(
             progress.record(step, **values)
             outputs.keep_if_best(step, values)
         progress.record_generations(step, generate())
-        memory.set_peaks_aside(stepper.model.device)
         patience = options.early_stopping
         return bool(patience) and _evaluations_since_best(folder) >= patience
 

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from shardq.finetune import main
 from shardq.finetune.settings.options import PROBLEMS, parse
-from shardq.finetune.setup import memory
 from tests.checks import slow_on_cpu
 from tests.finetune import scoring, tiny
 from tests.finetune.runs import interfere
@@ -304,16 +303,6 @@ def test_functions_in_a_config(tmp_path, text):
     (tmp_path / "a.yaml").write_text(f"reward: {text}\n")
     options = parse(["--config", str(tmp_path / "a.yaml")])
     assert options.reward == ("a b/r.py:f", "final_answer", "m.n:g")
-
-
-def test_samplings_peak_is_logged_but_leaves_torchs_counter(monkeypatch):
-    counter, gpu = [9 << 30], torch.device("cuda")
-    for name in ("max_memory_allocated", "max_memory_reserved"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: counter[-1])
-    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: counter.append(1 << 30))
-    memory.set_peaks_aside(gpu)
-    assert counter[-1] == 1 << 30
-    assert [memory.peaks(gpu)["allocated_gib"] for _ in range(2)] == [9, 1]
 
 
 def test_a_users_rollouts_file_is_kept(flags, tmp_path, capsys):

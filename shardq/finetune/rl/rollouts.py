@@ -28,7 +28,6 @@ from shardq.finetune.run.files import Log
 from shardq.finetune.run.source import Source, held_out_means
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings.options import Options
-from shardq.finetune.setup import memory
 from shardq.finetune.setup.data import Data
 from shardq.generation.sampler import Reply, Sampling
 from shardq.hf.generate.api import complete
@@ -139,7 +138,6 @@ class Rollouts(Source):
         stepper.poll()
         began, mine = time.perf_counter(), [prompts[place] for place in places]
         replies = complete(stepper.model.module, mine, settings, on_step=on_step, places=places)
-        memory.set_peaks_aside(stepper.model.device)
         stepper.poll()  # It raises if any rank has cut its replies short.
         logged = {"generate_seconds": time.perf_counter() - began}
 

@@ -11,7 +11,6 @@ import torch
 GIB = 1 << 30
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-_earlier_peaks: dict[str, int] = {}
 
 
 def use_expandable_segments() -> None:
@@ -31,18 +30,11 @@ def segments_expand() -> bool:
     return native and any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
-def set_peaks_aside(device: torch.device) -> None:
-    """Sampling fills the free memory, and "auto" would read that peak as a training step's need."""
-    if device.type == "cuda":
-        allocated, reserved = torch.cuda.max_memory_allocated, torch.cuda.max_memory_reserved
-        for name, peak in (("allocated_gib", allocated), ("reserved_gib", reserved)):
-            _earlier_peaks[name] = max(peak(device), _earlier_peaks.get(name, 0))
-        torch.cuda.reset_peak_memory_stats(device)
-
-
 def peaks(device: torch.device) -> dict[str, float]:
     """This rank's memory in GiB: a GPU's peaks since the last call, and the host's now."""
-    set_peaks_aside(device)
-    sizes = {"host_gib": psutil.Process().memory_info().rss, **_earlier_peaks}
-    _earlier_peaks.clear()
+    sizes = {"host_gib": psutil.Process().memory_info().rss}
+    if device.type == "cuda":
+        sizes["allocated_gib"] = torch.cuda.max_memory_allocated(device)
+        sizes["reserved_gib"] = torch.cuda.max_memory_reserved(device)
+        torch.cuda.reset_peak_memory_stats(device)
     return {name: round(size / GIB, 4) for name, size in sizes.items()}
