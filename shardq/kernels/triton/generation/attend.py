@@ -128,10 +128,11 @@ def plan(
     # Wider heads leave registers and shared memory for fewer rows.
     rows = max(min(64, 8192 // tile_size), 16)
     tokens = max(rows // tile_heads, 1) if prefills else 1
+    keys = min(rows, 32) if prefills else rows  # More would spill on consumer cards.
     constants: dict[str, Any] = dict(zip(("SCALE", "WINDOW", "CAP", "CHUNK"), scores, strict=True))
     constants |= {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size, "VALUE_SIZE": value_size}
     constants |= {"PAGE": page, "SINKS": sinks is not None, "SPLITS": splits}
-    constants |= {"TILE_TOKENS": tokens, "TILE_HEADS": tile_heads, "TILE_KEYS": min(rows, page)}
+    constants |= {"TILE_TOKENS": tokens, "TILE_HEADS": tile_heads, "TILE_KEYS": min(keys, page)}
     constants |= {"TILE_SIZE": tile_size, "TILE_VALUES": tile_values}
     options = {"num_warps": 8 if tile_size > 256 else 4, "num_stages": 2}
     joins = {"SIZE": value_size, "SPLITS": splits, "TILE": tile_values}
