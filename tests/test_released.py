@@ -58,14 +58,18 @@ FLAGS = (
     "no-compile compute columns config calibrate quantize-embeddings hang-timeout optimizer "
     "dpo-beta adapter expert-rank lora-dropout dora rslora add-tokens train-modules "
     "expert-parallel sample-prompts prompts wandb "
-    "data-weights txt disliked early-stopping schedule table"
+    "data-weights txt disliked early-stopping schedule table "
+    "reward reward-weights reward-timeout grpo-loss scale-rewards kl-beta mask-cut-off iterations "
+    "clip sampler-correction teacher teacher-bits teacher-kl generations max-new-tokens "
+    "temperature context-parallel"
 )
 _BASE_FLAGS = "model table quantize-embeddings dtype uncalibrated cpu-offload expert-parallel "
 _DATA_FLAGS = "data columns txt disliked seq-len cache-dir "
 SUBCOMMANDS = {
     "export": _BASE_FLAGS + _DATA_FLAGS + "format out",
     "chat": _BASE_FLAGS + "prompt system max-new-tokens temperature seed",
-    "eval": _BASE_FLAGS + _DATA_FLAGS + "dpo-beta micro-batch-size",
+    "eval": _BASE_FLAGS + _DATA_FLAGS + "dpo-beta micro-batch-size reward teacher max-new-tokens "
+    "context-parallel",
 }
 CHOICES = {
     "table": "nf4 int4 iq4_nl mxfp4 nvfp4",
