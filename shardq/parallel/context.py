@@ -78,6 +78,15 @@ class TokenSplit:
         """From (own tokens, ...) to (all tokens, ...)."""
         return self.to_heads(tensor.unsqueeze(1), [range(1)] * len(self.counts)).squeeze(1)
 
+    def shared(self, tensor: Tensor) -> Tensor:
+        """A tensor that all the ranks hold alike. Each gets the mean of their gradients for it."""
+        return Travel.apply(tensor, Tensor.detach, self._mean)
+
+    def _mean(self, tensor: Tensor) -> Tensor:
+        mean = (tensor / len(self.counts)).contiguous()
+        dist.all_reduce(mean, group=self.group)
+        return mean
+
     def _sizes(self, tensor: Tensor, heads: Sequence[range]) -> tuple[list[int], list[int]]:
         """For each rank: the values of our tokens in its heads, and of its tokens in our heads."""
         size = math.prod(tensor.shape[2:])

@@ -193,6 +193,27 @@ def test_whole_logits_and_hidden_states_keep_the_batchs_shape(world, shared_path
     assert max(tokens_computed) <= 24 // world.size
 
 
+def test_each_rank_gets_the_whole_gradient_of_its_input_embeddings(world, shared_path):
+    model, inputs = load(shared_path), pairs.batch(world.device, "right")
+    twin = twin_of(model, shared_path, world.device)
+    values = twin.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    embeds = {each: values.clone().requires_grad_() for each in (model, twin)}
+    assert_alike(model, twin, [inputs], lambda m, x: m(inputs_embeds=embeds[m], **x).loss)
+    assert relative_error(embeds[model].grad, embeds[twin].grad) < 1e-4
+    with pytest.raises(ValueError, match="differ in which inputs require gradients"):
+        model(inputs_embeds=values.requires_grad_(world.rank == 1), **inputs)
+
+
+def test_evaluation_under_inference_mode(world, shared_path):
+    model, inputs = load(shared_path), pairs.batch(world.device, "left")
+    twin = twin_of(model, shared_path, world.device)
+    assert_alike(model, twin, [inputs])
+    with torch.inference_mode():
+        losses = [model(**inputs, skip_logits=skips).loss.item() for skips in (False, True)]
+    assert losses == pytest.approx([twin(**inputs).loss.item()] * 2, rel=1e-4)
+    assert_alike(model, twin, [inputs])
+
+
 def test_per_token_values_come_back_whole_and_a_teacher_lines_up(world, shared_path):
     model, teacher = load(shared_path), load(shared_path, "qwen3", replicate_adapter=True)
     twin = twin_of(model, shared_path, world.device)

@@ -98,6 +98,9 @@ def group_agrees(mesh: DeviceMesh, kwargs: dict[str, Any], labels: Any, is_able:
     """
     mine = {name: _digest(kwargs.get(name)) for name in _COMPARED}
     mine |= {"labels": _digest(labels), "whether gradients are on": torch.is_grad_enabled()}
+    mine["which inputs require gradients"] = [
+        getattr(kwargs.get(name), "requires_grad", False) for name in _BY_TOKEN
+    ]
     everyone, size = _world.gather((mine, is_able)), mesh.size(1)
     for rank, (theirs, _) in enumerate(everyone):
         first = rank - rank % size
@@ -157,7 +160,7 @@ class OwnTokens:
         kwargs.pop("cache_position", None)
         for name in _BY_TOKEN:
             if kwargs.get(name) is not None:
-                kwargs[name] = kwargs[name].flatten(0, 1)[None, places]
+                kwargs[name] = self.split.shared(kwargs[name]).flatten(0, 1)[None, places]
 
     def at_targets(
         self, values_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, call: Any
