@@ -139,7 +139,8 @@ class BlockRunner:
         output, offloads = None, self.settings.activations == "offload"
         with self._offloader.saving(hidden) if offloads else nullcontext():
             wanted = self.settings.graphs or self._pace.host_is_slower(len(hidden))
-            wanted = wanted and isinstance(context.samples, Samples)  # No all-to-all is recorded.
+            # Neither all-to-alls nor tiles are recorded.
+            wanted = wanted and isinstance(context.samples, Samples) and not tiled
             if self.graphs is not None and wanted and not (called or is_measuring):
                 call, is_gathered = Call(*arguments), self.gathers.unit_bytes > 0
                 output = self.graphs.run(index, call, keeps, is_gathered, self._headroom.fits)

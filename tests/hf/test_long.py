@@ -167,3 +167,12 @@ def test_the_real_limit_is_where_tiles_begin(device, products):
     products.clear()
     run(ours, {"input_ids": ids[1:], "labels": ids[1:]})
     assert {tokens for tokens, *_ in products} == {32768}
+
+
+def test_graphs_leave_a_long_batch_to_its_tiles(device, monkeypatch, products):
+    lower_limits(monkeypatch)
+    ours, stock = pair(device, settings={"activations": "recompute", "compile": True})
+    asked = []
+    monkeypatch.setattr(optimized_parts(ours).runners[0].graphs, "run", lambda *a: asked.append(a))
+    assert_alike(ours, stock, batch(device))
+    assert not asked and min(tokens for tokens, *_ in products) <= sizes.TILE_TOKENS
