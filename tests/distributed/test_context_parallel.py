@@ -432,6 +432,9 @@ def test_each_rank_generates_from_its_own_prompts(world, shared_path):
     settings = {"input_ids": ids["input_ids"], "max_new_tokens": 4, "eos_token_id": None}
     expected = twin.generate(**settings)
     assert model.generate(**settings).equal(expected)
+    slow = settings | {"repetition_penalty": 1.5, "use_cache": False}
+    with pytest.warns(match="leaves generation"):
+        assert model.generate(**slow).equal(twin.generate(**slow))
     prompts = ids["input_ids"].tolist()
     (reply,) = shardq.generate(model, prompts, max_new_tokens=4, temperature=0, stop_tokens=[])
     assert list(reply.tokens) == expected[0, -4:].tolist()

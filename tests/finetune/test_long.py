@@ -8,6 +8,7 @@ import pytest
 
 from shardq.finetune import main
 from shardq.finetune.settings.options import SAMPLE, fit_hardware, parse
+from shardq.finetune.setup import remedies
 from tests.checks import slow_on_cpu
 from tests.finetune import tiny
 from tests.finetune.runs import assert_same_run, interfere
@@ -75,3 +76,17 @@ def test_a_run_that_the_host_cannot_hold_does_not_start(flags, tmp_path, monkeyp
     # Only the sequences that there are count, however long one might be.
     unpacked = ["--out", str(tmp_path / "other"), "--seq-len", "256", "--no-pack"]
     assert main([*flags, *unpacked, "--sample-tokens", "0", "--micro-batch-size", "3"]) == 0
+
+
+def test_the_host_check_counts_a_pairs_two_rows_once(flags, monkeypatch):
+    planned = []
+
+    def note(config, options, ranks):
+        planned.append(options.sequence_tokens)
+        raise KeyError
+
+    monkeypatch.setattr(remedies, "Planner", note)
+    options = parse([*flags, "--activations", "offload", "--dpo-beta", "0.1", "--seq-len", "256"])
+    with pytest.raises(KeyError):
+        remedies.check_host(options, None, SimpleNamespace(longest=lambda: 100))
+    assert planned == [100]

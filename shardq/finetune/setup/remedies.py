@@ -41,7 +41,8 @@ def check_host(options: Options, config: Any, data: Data) -> None:
     if options.activations != "offload" and not options.cpu_offload:
         return
     if not options.generations:
-        options = replace(options, seq_len=min(options.seq_len, data.longest()))
+        rows = options.sequence_tokens // options.seq_len  # The longest counts all of them.
+        options = replace(options, seq_len=min(options.seq_len, math.ceil(data.longest() / rows)))
     planner = Planner(config, options, _world.size())
     weights = planner.under(replace(options, activations="recompute")).plan().host
     # A rank with no sequence in the step offloads no activations.

@@ -97,6 +97,7 @@ class Engine:
         stack = getattr(self._owner, "_shardq_stack", None)
         self._path: Any = stack and stack.fast_path
         self._is_trained = stack and any(p.requires_grad for p in self._base.parameters())
+        self.splits_batches = bool(self._path and self._path.context_mesh is not None)
         if stack:
             stack.runner.gathers.hold(0)
         shards.reshard(self._model)

@@ -50,6 +50,8 @@ def use_engine_(base: Any) -> None:
         given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
         with engine_for(self) as engine:
             tokens = engine and _generate(engine, self, stock, given)
+            if tokens is None and engine and engine.splits_batches:
+                kwargs["use_cache"] = True  # Context parallelism splits a forward that has none.
             return stock(*args, **kwargs) if tokens is None else tokens
 
     generate._shardq_engine = True  # type: ignore[attr-defined]
