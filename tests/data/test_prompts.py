@@ -96,6 +96,13 @@ def test_plain_text_is_continued_and_nothing_is_skipped_in_silence(tmp_path, tok
         assert remark in "\n".join(found.remarks)
 
 
+def test_a_columns_keys_keep_their_order_and_unused_fields_are_named(tmp_path, tokenizer):
+    record = {"prompt": "Add", "system": "Be brief", "args": {"nums": [1], "k": 1}}
+    found = read(tmp_path / "a.jsonl", [record], tokenizer)
+    assert list(found.record(0)[1]["args"]) == ["nums", "k"]
+    assert "with system, which a prompt in plain text leaves out" in "\n".join(found.remarks)
+
+
 def test_another_answer_is_other_data(tmp_path, tokenizer):
     one, other = (
         read(tmp_path / "a.jsonl", [{"prompt": "A", "answer": n}], tokenizer) for n in "12"
@@ -157,6 +164,22 @@ def test_ranks_get_about_as_many_tokens(lengths, ranks):
         ("", "7", 0),
         ("1/0 or " + "9" * 9000, "7", 0),
         ("7", " ", None),
+        ("7", [], None),
+        ("98765.4", 98765.4, 1),
+        ("0.00001", "1e-05", 1),
+        *((rf"\boxed{{{more}}}", 2, 0) for more in (r"2\sqrt{3}", "2^{10}", "(2, 4)", r"\sqrt{2}")),
+        (r"\boxed{\frac{\sqrt{2}}{2}}", 2, 0),
+        ("The answer is 1, 2, 3 or 4", 1, 0),
+        (r"\boxed{1\,000}", 1000, 1),
+        (r"\boxed{1,\!000 \text{ eggs}}", 1000, 1),
+        (r"\boxed{90^\circ}", 90, 1),
+        (r"\boxed{1\frac{1}{2}}", 1.5, 1),
+        ("The answer is -$5", -5, 1),
+        ("#### Step 3: add\nSo she has 18 eggs.", 18, 1),
+        ("The answer is 5. Check: 5+2=7", 5, 1),
+        (r"\boxed{\text{B}}", "B", 1),
+        ("The answer is (B).", "B", 1),
+        ("Lima", ["Quito", "lima"], 1),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -6,6 +6,7 @@ import signal
 import pytest
 from transformers import AutoTokenizer
 
+import shardq
 from shardq.finetune import main
 from shardq.finetune.settings.options import PROBLEMS
 from tests.checks import slow_on_cpu
@@ -83,3 +84,15 @@ def test_another_tokenizer_is_refused_before_loading(flags, tmp_path, capsys):
     assert main([*flags, "--out", str(tmp_path / "out"), "--teacher", str(folder)]) == 1
     assert "the id of '<think>' is 500 there and None here" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_is_no_teacher_and_a_quantized_self_a_poor_one(flags, llama, tmp_path, capsys):
+    flags = [*flags, "--out", str(tmp_path / "out"), "--steps", "1"]
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert main([*flags, "--teacher", str(tmp_path)]) == 1
+    assert "is an adapter; make a model of it" in capsys.readouterr().err
+    packed = tmp_path / "packed"
+    shardq.from_pretrained(llama).save_pretrained(packed)
+    AutoTokenizer.from_pretrained(llama).save_pretrained(packed)
+    assert main([*flags, "--model", str(packed), "--teacher", str(packed)]) == 0
+    assert "is itself quantized" in "".join(capsys.readouterr())

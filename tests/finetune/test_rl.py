@@ -123,6 +123,21 @@ def test_the_other_subcommands_take_such_a_run(reference, tmp_path, capsys):
     assert capsys.readouterr().out.strip()
 
 
+def test_eval_never_takes_trained_records_for_held_out_ones(reference, capsys):
+    assert main(["eval", str(reference), "--max-new-tokens", "75"]) == 1  # Some prompts drop out.
+    assert "held-out ones cannot be found again" in capsys.readouterr().err
+
+
+def test_an_evaluation_with_no_reward_saves_the_step(common, tmp_path, capsys):
+    (tmp_path / "judge.py").write_text(
+        "def tires(completions, trainer_state):\n"
+        "    return [None if trainer_state.global_step == 4 else len(c) for c in completions]\n"
+    )
+    flags = [*common, "--out", str(tmp_path / "out"), "--reward", f"{tmp_path}/judge.py:tires"]
+    assert main(flags) == 1
+    assert "Step 4 is saved" in capsys.readouterr().err
+
+
 def test_the_reward_rises(common, tmp_path):
     more = f"--reward {SCORING}:letters --steps 25 --generations 8 --lr 1e-2 --eval-every 0"
     assert main([*common, *more.split(), "--out", str(tmp_path)]) == 0

@@ -25,7 +25,8 @@ class Question:
     fields: dict[str, Any]  # `prompt` as TRL would pass it, and the record's other columns.
 
     def stored(self) -> bytes:
-        return json.dumps(self.fields, default=str, sort_keys=True).encode()
+        """The columns in any order are the same record, but their values keep their own."""
+        return json.dumps(dict(sorted(self.fields.items())), default=str).encode()
 
 
 def parse(record: Any, columns: Columns, notes: Notes) -> Question | None:
@@ -46,6 +47,8 @@ def parse(record: Any, columns: Columns, notes: Notes) -> Question | None:
         if is_blank(text := as_text(given, name)):
             return None
         note(notes, _PLAIN)
+        for unused in filter(fields.__contains__, ("system", "input", "context", "history")):
+            note(notes, f"with {unused}, which a prompt in plain text leaves out")
         return Question(text, others | {"prompt": text})
     if name in _CHATS:
         asked = parse_messages(given, name, notes)

@@ -3,43 +3,62 @@
 from __future__ import annotations
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_MARK = re.compile(r"<answer>|####|\banswer(?: is\b:?|\**:)|\\boxed\s*\{", re.IGNORECASE)
+# Before the last line, "####" is a heading.
+_MARK = re.compile(
+    r"<answer>|####(?=\s*.*\s*$)|\banswer(?: is\b:?|\**:)|\\boxed\s*\{", re.IGNORECASE
+)
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?"
 )
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_AROUND = " \t\r\n.,:;!*$%`'\""
+_FRACTION = re.compile(r"(\d{0,9})\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+# What TeX and prices add to a number.
+_TRIMMINGS = re.compile(r"\\[,!()%]|\\?\$|\^\{?\\circ\}?")
+# After a number, these make it a part of an expression or of a list.
+_GOES_ON = re.compile(r"\s*(?:[\\^}]|(?:[,+*/-]|or\b)\s*-?\d)")
+_AROUND = " \t\r\n.,:;!*%`'\"()"
 
 
 def final_answer(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """1 where a reply's final answer is the record's `answer`, else 0. None if that is empty."""
+    """1 where a reply's final answer is the record's `answer`, or one in its list, else 0."""
     replies = (reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions)
-    return [
-        None if right is None or not str(right).strip() else float(_matches(reply, right))
-        for reply, right in zip(replies, answer, strict=True)
-    ]
+    rewards: list[float | None] = []
+    for reply, given in zip(replies, answer, strict=True):
+        each = given if isinstance(given, list) else [given]
+        right = [text for one in each if one is not None and (text := str(one).strip())]
+        rewards.append(float(any(_matches(reply, text) for text in right)) if right else None)
+    return rewards
 
 
-def _matches(reply: str, right: Any) -> bool:
+def _matches(reply: str, right: str) -> bool:
     if "<think>" in (reply := reply.rpartition("</think>")[2]):  # It was cut off while thinking.
         return False
-    # Python would write a small float with an exponent.
-    right = _plain(f"{right:.15f}" if isinstance(right, float) else str(right))
-    right, reply = (_marked(right) or right).strip(_AROUND[:4]), _plain(reply)
-    marked = _marked(reply)
-    if (number := _number(right.lstrip("$").rstrip(_AROUND))) is None:
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d\d?", right):
+        right = format(Decimal(right), "f")
+    right, reply = _plain(right), _plain(reply)
+    right, marked = (_marked(right) or right).strip(), _marked(reply)
+    if (number := _number(right.rstrip(_AROUND))) is None:
         given = marked or reply.strip().rpartition("\n")[2]
         return _words(given) == _words(right)
-    # After "the answer is", a number may be followed by its reasons, or by a sum's result.
-    found = _NUMBER.findall(marked.rpartition("=")[2])[:1] or _NUMBER.findall(reply)[-1:]
-    return bool(found) and _number(found[0]) == number
+    # After "the answer is", a number may be followed by its reasons, or be a sum's result.
+    stated = marked.partition(". ")[0].rpartition("=")[2]
+    if first := _NUMBER.search(stated):
+        is_alone = "\\" not in stated[: first.start()] and not _GOES_ON.match(stated, first.end())
+        return is_alone and _number(first[0]) == number
+    return any(_number(last) == number for last in _NUMBER.findall(reply)[-1:])
 
 
 def _plain(text: str) -> str:
-    return _FRACTION.sub(r"\1/\2", text).replace("\u2212", "-").replace("{,}", ",")
+    def fraction(found: re.Match[str]) -> str:
+        whole, top, bottom = (int(part or 0) for part in found.groups())
+        return f"{whole * bottom + top}/{bottom}"
+
+    text = _TRIMMINGS.sub("", _TEXT.sub(r"\1", text))
+    return _FRACTION.sub(fraction, text).replace("\u2212", "-").replace("{,}", ",")
 
 
 def _marked(text: str) -> str:

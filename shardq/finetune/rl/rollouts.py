@@ -22,7 +22,7 @@ from shardq.data import batches
 from shardq.data.batches import PackedSequence, Sequences
 from shardq.data.rollouts import Rollout, balance
 from shardq.finetune.console import say
-from shardq.finetune.rl.rewards import Answer, Rewards
+from shardq.finetune.rl.rewards import Answer, RewardError, Rewards
 from shardq.finetune.run import watch
 from shardq.finetune.run.files import Log
 from shardq.finetune.run.source import Source, held_out_means
@@ -96,9 +96,9 @@ class Rollouts(Source):
         if self._rewards:
             totals = self._totals(found)
             if totals.isnan().all():
-                raise ValueError(
-                    f"every --reward function returned None for all {len(totals)} held-out "
-                    f"records, such as {found.answers[0].place}; check the columns that they read"
+                raise RewardError(
+                    f"every --reward function returned None for {len(totals)} held-out records "
+                    f"in a row, such as {found.answers[0].place}; check the columns that they read"
                 )
             return values | self._reward_means(found), int(totals.isfinite().sum())
         sequences = self._sequences(_plain(found))

@@ -72,7 +72,7 @@ class _Call:
         except TypeError as error:
             raise Unfit(
                 f"cannot be called ({error}); the keywords are {', '.join(keywords)}. Rename the "
-                "argument or the column"
+                "argument, or give it a column, as in --columns answer=NAME"
             ) from None
         self.returned = function(**taken)
 
@@ -81,8 +81,12 @@ class _Call:
             self._metrics.append((str(name), float(value)))
 
     def _log_extra(self, column: str, values: Any) -> None:
-        plain = (str, int, bool, type(None))
-        self._extras[str(column)] = [v if type(v) in plain else str(v) for v in values]
+        def for_json(value: Any) -> Any:
+            if isinstance(value, float) and math.isfinite(value):
+                return float(value)
+            return value if type(value) in (str, int, bool, type(None)) else str(value)
+
+        self._extras[str(column)] = [*map(for_json, values)]
 
     def result(self) -> Any:
         found = self.returned.tolist() if hasattr(self.returned, "tolist") else self.returned

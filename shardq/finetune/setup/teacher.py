@@ -5,14 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from shardq.checkpoint import fingerprint
 from shardq.data.batches import MicroBatch
 from shardq.data.tokenize.tokens import load_tokenizer
+from shardq.finetune.console import say
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup import base
 from shardq.finetune.setup.model import Model
@@ -25,6 +28,12 @@ from shardq.parallel import shards
 
 
 def read_config(options: Options) -> Any:
+    files = Path(str(options.teacher))
+    if (files / ADAPTER_CONFIG_NAME).is_file() and not (files / CONFIG_NAME).is_file():
+        raise ValueError(
+            f"--teacher {options.teacher} is an adapter; make a model of it with "
+            f"shardq export {options.teacher} --format merged"
+        )
     with base.blaming_path(options, "teacher"):
         config = classes.read_config(str(options.teacher))
     saved_format(config)  # Refuses a format that cannot be read.
@@ -57,9 +66,12 @@ def check(options: Options, tokenizer: Any) -> None:
         )
 
 
+def _is_own(options: Options) -> bool:
+    return os.path.realpath(str(options.teacher)) == os.path.realpath(options.model)
+
+
 def bits(options: Options) -> int:
-    is_own = os.path.realpath(str(options.teacher)) == os.path.realpath(options.model)
-    return int(options.teacher_bits or (16 if is_own else 4))
+    return int(options.teacher_bits or (16 if _is_own(options) else 4))
 
 
 class Teacher:
@@ -68,6 +80,14 @@ class Teacher:
         config, device = read_config(options), student.device
         keywords = teacher_options(options, config, bits(options))
         keywords |= sharding_options(options, config, device)
+        if _is_own(options):
+            keywords["revision"] = options.revision
+            if getattr(config, "quantization_config", None):
+                say(
+                    "warning",
+                    f"--teacher {options.teacher} is itself quantized, so it knows little or "
+                    "nothing that the student does not; name the 16-bit original",
+                )
         module = from_pretrained(str(options.teacher), device=device, **keywords)
         module.requires_grad_(False)
         # Without the names, which transformers changes between releases.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from shardq import _world
 from shardq.finetune.console import say
@@ -15,8 +16,10 @@ from shardq.finetune.rl.rewards import Rewards
 from shardq.finetune.rl.rollouts import Rollouts
 from shardq.finetune.run.source import Source
 from shardq.finetune.run.step import Stepper
+from shardq.finetune.settings.options import Options, check_objective
+from shardq.finetune.settings.record import Record
 from shardq.finetune.setup import inputs, teacher
-from shardq.finetune.setup.data import choose_generations
+from shardq.finetune.setup.data import Data, choose_generations
 from shardq.finetune.setup.model import Model
 from shardq.finetune.subcommands.trained import Trained
 from shardq.parallel import shards
@@ -31,6 +34,16 @@ def _without_adapter(model: Model) -> Iterator[None]:
         shards.reshard(model.module)
 
 
+def _check_split(trained: Trained, options: Options, data: Data, stored: Any) -> None:
+    """One sample more or fewer shuffles them all, and trained ones would count as held out."""
+    is_same = stored.settings["data"] == data.fingerprint
+    if not (is_same or inputs.former_fingerprint(options, trained.tokenizer, data, stored)):
+        raise ValueError(
+            "the run's data, as it is now and with these flags, gives other samples than the run "
+            "had, so its held-out ones cannot be found again; name held-out files with --data"
+        )
+
+
 def run(trained: Trained) -> None:
     options = replace(trained.options, compile=False)
     if not trained.knows_data:
@@ -40,11 +53,14 @@ def run(trained: Trained) -> None:
     if options.eval_data:
         options = replace(options, data=(), data_weights=())
     with _world.together():
+        check_objective(options)
         teacher.check(options, trained.tokenizer)
     options = choose_generations(options)
     data = inputs.read_samples(options, trained.config, trained.tokenizer)
     if not len(data.held_out):
         raise ValueError("the run held out no samples; name some with --data")
+    if trained.run and not options.eval_data:
+        _check_split(trained, options, data, Record.read(trained.run))
     with Rewards(options, data.columns) if options.reward else nullcontext() as rewards:
         model = Model(trained.load(), options, trained.device)
         taught_by = teacher.Teacher(options, model) if options.teacher else None

@@ -44,6 +44,7 @@ class Trained:
     device: torch.device
     record: BaseRecord | None
     knows_data: bool  # Whether `options` name data: that of --data, or the run's.
+    run: Path | None
 
     def load(self, needs_packed_base: bool = True) -> Any:
         """The adapter on its base, with the run's stop tokens. A collective."""
@@ -120,7 +121,7 @@ def find(request: Request, device: torch.device) -> Trained:
         tokenizer, options = inputs.read_tokenizer(options)
     knows_data = bool(of_run) or "data" in request.given
     options = inputs.fit_device(options, device)
-    return Trained(request, options, config, tokenizer, device, record, knows_data)
+    return Trained(request, options, config, tokenizer, device, record, knows_data, run)
 
 
 def _adapter_in(source: str) -> str:
