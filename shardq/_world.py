@@ -9,10 +9,11 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +30,11 @@ _SIOCGIFADDR = 0x8915  # Linux's request for the IPv4 address of an interface
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def local_size() -> int:
+    """The ranks on this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def size() -> int:
@@ -164,20 +170,36 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_over(groups: Iterable[Any], value: T) -> list[T]:
+    """`value` from each rank of a mesh with these groups, which need not be the whole world."""
+    values = [value]
+    for group in groups:
+        if dist.get_backend(group) != "fake":
+            parts: list[Any] = [None] * group.size()
+            dist.all_gather_object(parts, values, group=group)
+            values = list(chain.from_iterable(parts))
+    return values
+
+
 @contextmanager
-def together() -> Iterator[None]:
-    """Run a block without collectives; if it raises on any rank, raise on all of them."""
+def together(groups: Iterable[Any] | None = None) -> Iterator[None]:
+    """Run a block without collectives; if it raises on any rank, raise on all of them.
+
+    With `groups`, only their ranks take part.
+    """
+
+    def share(failure: Any) -> list[Any]:
+        return gather(failure) if groups is None else gather_over(groups, failure)
+
     try:
         yield
     except Exception as error:
         # Only builtin classes are sure to be rebuilt from a message on another rank.
         kind = next(c for c in type(error).__mro__ if c in _PORTABLE_ERRORS)
-        gather((kind, str(error.args[0] if kind is KeyError and error.args else error)))
+        share((kind, str(error.args[0] if kind is KeyError and error.args else error), rank()))
         raise
-    for source, failure in enumerate(gather(None)):
-        if failure is not None:
-            kind, message = failure
-            raise kind(f"{message} (on rank {source})")
+    for kind, message, source in filter(None, share(None)):
+        raise kind(f"{message} (on rank {source})")
 
 
 def together_without_timeout(work: Callable[[], T]) -> T:
@@ -200,6 +222,8 @@ _PORTABLE_ERRORS = (
     ImportError,
     KeyError,
     IndexError,
+    MemoryError,
+    FloatingPointError,
     TypeError,
     ValueError,
     NotImplementedError,

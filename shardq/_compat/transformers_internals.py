@@ -86,6 +86,11 @@ def attention_name(config: Any) -> str:
     return config._attn_implementation
 
 
+def only_asks_for_gradients(hook: Any) -> bool:
+    """Whether it is the hook that transformers or PEFT puts on embeddings for checkpointing."""
+    return getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+
+
 def syncs_generation(model: Any) -> bool:
     """Whether its `generate`, by default, waits for every rank of the world at each token."""
     return bool(getattr(model, "_is_fsdp_managed_module", False))

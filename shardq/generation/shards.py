@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, groupby
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from shardq import _world
 from shardq._compat import torch_internals
 from shardq.parallel.experts import stays
 from shardq.tensor.packing import Packing
@@ -39,12 +40,7 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, some of them more than once."""
-        values = [value]
-        for group in self._groups:
-            parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, values, group=group)
-            values = list(chain.from_iterable(parts))
-        return values
+        return _world.gather_over(self._groups, value)
 
     def most(self, number: int) -> int:
         for group, kind in self._groups.items():
@@ -53,17 +49,8 @@ class Ranks:
             number = int(largest)
         return number
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all of them once they are through."""
-        try:
-            yield
-        except Exception as error:
-            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            self.gather(self._groups and (kind, f"{error} (on rank {dist.get_rank()})"))
-            raise
-        for kind, message in filter(None, self.gather(None)):
-            raise kind(message)
+    def together(self) -> AbstractContextManager[None]:
+        return _world.together(self._groups)
 
 
 class Lockstep:

@@ -7,7 +7,6 @@ spend the memory that is free beyond that peak.
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import nullcontext
@@ -43,7 +42,7 @@ class GpuGauge:
 
     def usable(self) -> float:
         free, total = torch.cuda.mem_get_info(self.device)
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _world.gpu_is_shared() else 1
+        sharers = _world.local_size() if _world.gpu_is_shared() else 1
         cap = total * torch.cuda.get_per_process_memory_fraction(self.device)
         limit = min(torch.cuda.memory_reserved(self.device) + free / sharers, cap)
         return limit - max(_SPARE_SHARE * limit, _LEAST_SPARE)

@@ -173,6 +173,16 @@ def test_one_ranks_error_is_raised_on_all(world, folder, way):
     assert_step_is_that_of_one_process(model, folder, world)
 
 
+@pytest.mark.parametrize("kind", [MemoryError, FloatingPointError])
+def test_the_engines_errors_keep_their_class_on_other_ranks(world, folder, kind):
+    def fail():
+        if world.rank == 0:
+            raise kind("from rank 0")
+
+    with pytest.raises(kind, match="from rank 0"):
+        complete(load(folder), [[3]], Sampling(2), on_step=fail)
+
+
 def test_an_adapter_added_after_sharding_is_rank_0s(world, folder):
     base = shardq.from_pretrained(folder)
     torch.manual_seed(world.rank)

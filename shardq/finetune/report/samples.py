@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from shardq.data import prompts as prompt_files
 from shardq.data.tokenize.tokens import Encoder
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.data import Data
 from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.stop_tokens import reply_ends
 from shardq.generation.sampler import Sampling
 from shardq.hf.generate.api import complete
 
@@ -58,8 +57,7 @@ def generate(
     """Each prompt and its greedy reply as text, alike on all ranks. A collective."""
     if not options.sample_tokens:
         return []
-    ends = model.module.generation_config.eos_token_id
-    stops = np.ravel(tokenizer.eos_token_id if ends is None else ends).tolist()
+    stops = reply_ends(model.module, tokenizer)
     settings = Sampling(options.sample_tokens, temperature=0, stop_tokens=stops)
     replies: list[list[int]] = []
     for first in range(0, len(prompts), _MOST_AT_ONCE):

@@ -29,6 +29,7 @@ from shardq.finetune.run.source import Source, held_out_means
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.data import Data
+from shardq.finetune.setup.stop_tokens import reply_ends
 from shardq.generation.sampler import Reply, Sampling
 from shardq.hf.generate.api import complete
 from shardq.objectives import grpo
@@ -56,8 +57,7 @@ class Rollouts(Source):
     ) -> None:
         super().__init__(stepper, data, options)
         self._tokenizer, self._rewards, self._log = tokenizer, rewards, log
-        ends = stepper.model.module.get_base_model().generation_config.eos_token_id
-        ends = np.ravel(tokenizer.eos_token_id if ends is None else ends).tolist()
+        ends = reply_ends(stepper.model.module, tokenizer)
         self._stops = tuple(dict.fromkeys([*ends, *data.train.corpus.stop_tokens]))
 
     def batch(self, step: int) -> tuple[list[PackedSequence], dict[str, float]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,13 +26,9 @@ _LONG = 8192
 _MOST_RANKS = 64
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 def _host_room() -> float:
     """For each of this node's ranks."""
-    return psutil.virtual_memory().available / _local_ranks()
+    return psutil.virtual_memory().available / _world.local_size()
 
 
 def check_host(options: Options, config: Any, data: Data) -> None:
@@ -46,7 +41,7 @@ def check_host(options: Options, config: Any, data: Data) -> None:
     planner = Planner(config, options, _world.size())
     weights = planner.under(replace(options, activations="recompute")).plan().host
     # A rank with no sequence in the step offloads no activations.
-    busy = min(options.step_sequences * options.context_parallel / _local_ranks(), 1)
+    busy = min(options.step_sequences * options.context_parallel / _world.local_size(), 1)
     needed = max(_world.gather(weights + (planner.plan().host - weights) * busy))
     if needed > (room := min(_world.gather(_host_room()))):
         remedy = "Leave out --cpu-offload"

@@ -48,6 +48,12 @@ def describe(stops: list[int], ends: list[int], tokenizer: Any, adds_end_token: 
     return [f"answers end with {names}, at which the base model does not stop; {remedy}"]
 
 
+def reply_ends(module: Any, tokenizer: Any) -> list[int]:
+    """The tokens that end a reply: those of the generation settings, or else the tokenizer's."""
+    ends = module.get_base_model().generation_config.eos_token_id
+    return _listed(tokenizer.eos_token_id if ends is None else ends)
+
+
 def stop_at_(module: Any, stops: list[int]) -> Any:
     """Add `stops` to the generation settings that samples and exports use, and return those."""
     generation = module.get_base_model().generation_config

@@ -16,6 +16,7 @@ from transformers import TextStreamer
 from shardq import _world
 from shardq.finetune.console import printable, say
 from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.stop_tokens import reply_ends
 from shardq.finetune.subcommands.trained import Trained
 
 _NEW = "/new"
@@ -92,8 +93,7 @@ def _prompt(trained: Trained, turns: list[Message]) -> list[int]:
 def _reply(trained: Trained, model: Model, prompt: list[int]) -> str:
     tokenizer, temperature = trained.tokenizer, trained.request["temperature"]
     most = int(min(trained.request["max_new_tokens"], trained.options.context - len(prompt)))
-    ends = model.module.get_base_model().generation_config.eos_token_id
-    ends = torch.tensor(tokenizer.eos_token_id if ends is None else ends).flatten().tolist()
+    ends = reply_ends(model.module, tokenizer)
     sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
     if temperature:
         sampling["temperature"] = temperature

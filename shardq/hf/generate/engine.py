@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -58,8 +57,7 @@ def warn_of_transformers(reason: str) -> None:
 def free_bytes(device: torch.device) -> float:
     if (gauge := budget.gauge_for(device)) is not None:
         return gauge.usable() - gauge.allocated() - gauge.pooled()
-    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return psutil.virtual_memory().available / 2 / sharers
+    return psutil.virtual_memory().available / 2 / _world.local_size()
 
 
 def recorder_for(like: torch.Tensor) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from shardq._compat import module_internals
+from shardq._compat import module_internals, transformers_internals
 from shardq.hf.families.layers import COLLECTING_HOOKS
 from shardq.parallel.experts import stays
 
@@ -39,7 +39,7 @@ def of_model(model: Any, base: Any) -> str | None:
 
 
 def _is_known(hook: Any) -> bool:
-    is_for_backward = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    is_for_backward = transformers_internals.only_asks_for_gradients(hook)
     return is_for_backward or module_internals.source_of(hook).startswith(_KNOWN_HOOKS)
 
 

@@ -31,6 +31,7 @@ from shardq.hf.optimize.calls import (
     drop_default_cache,
     has_stock_forward,
     replace_forward,
+    replacing_forward,
 )
 from shardq.hf.optimize.token_rows import trained_rows
 from shardq.nn.loss import LogitRule, Logits, PerToken, token_log_probs
@@ -124,10 +125,7 @@ class _Call:
         head = model.get_output_embeddings()
         with ExitStack() as undo:
             for layer in _linears_of(head):
-                own = vars(layer).get("forward")
-                restore = (setattr, layer, "forward", own) if own else (delattr, layer, "forward")
-                undo.callback(*restore)
-                layer.forward = functools.partial(self._head, layer)
+                undo.enter_context(replacing_forward(layer, functools.partial(self._head, layer)))
             # After FSDP2's hook, which has to see a trained head's real output.
             undo.enter_context(head.register_forward_hook(lambda *_: self.made_up.clone()))
             undo.callback(setattr, model, "loss_function", model.loss_function)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardq import _world
-from shardq._compat import module_internals
+from shardq._compat import module_internals, transformers_internals
 from shardq.hf import tree
 from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import FAMILIES, family_of
@@ -75,7 +75,7 @@ def hooked_end(owner: Any) -> str | None:
     ends = (m for child in owner.children() if child is not owner.layers for m in child.modules())
     for module in (owner, *ends):
         for hook in module_internals.hooks_of(module):
-            is_for_backward = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+            is_for_backward = transformers_internals.only_asks_for_gradients(hook)
             is_collecting = module_internals.source_of(hook) == COLLECTING_HOOKS
             if not (is_for_backward or is_collecting or module_internals.is_machinery(hook)):
                 return f"its {tree.plain_class(module).__name__} has a hook"

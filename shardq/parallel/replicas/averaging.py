@@ -7,7 +7,6 @@ add to averaged gradients and average the sum, and no record of earlier backward
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardq import _world
 from shardq._compat import module_internals, torch_internals
 from shardq.parallel.replicas import external
 from shardq.parallel.replicas.unmanaged import UnmanagedParameters
@@ -102,7 +102,7 @@ class _Replicas:
             torch_internals.after_backward(self._check_suspects)
 
     def _check_suspects(self) -> None:
-        everyone = self._gather(external.describe_gradients(self.suspects or ()))
+        everyone = _world.gather_over(self.groups, external.describe_gradients(self.suspects or ()))
         if differing := set.union(*everyone) - set.intersection(*everyone):
             raise RuntimeError(
                 f"A trainable parameter of shape {min(differing)[0]} feeds the sharded model from "
@@ -136,7 +136,7 @@ class _Replicas:
 
     def _broadcast(self, parameters: dict[str, nn.Parameter]) -> None:
         mine = {(n, tuple(p.shape), str(p.dtype), p.requires_grad) for n, p in parameters.items()}
-        everyone = self._gather(mine)
+        everyone = _world.gather_over(self.groups, mine)
         if differing := set.union(*everyone) - set.intersection(*everyone):
             raise RuntimeError(
                 f"The ranks added different parameters to a sharded model, such as "
@@ -149,13 +149,3 @@ class _Replicas:
             for group in self.groups:
                 dist.broadcast(flat, group=group, group_src=0)
             torch_internals.copy_each(values, torch_internals.unflatten(flat, values))
-
-    def _gather(self, value: Any) -> list[Any]:
-        """`value` from each rank of the mesh, which need not be the whole world."""
-        values = [value]
-        for group in self.groups:
-            if dist.get_backend(group) != "fake":
-                parts: list[Any] = [None] * group.size()
-                dist.all_gather_object(parts, values, group=group)
-                values = list(chain.from_iterable(parts))
-        return values
