@@ -23,6 +23,12 @@ GIB = 1 << 30
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
+def cap_memory(gib: float | None) -> None:
+    """As on a smaller card."""
+    if gib and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
+
+
 @dataclass(frozen=True)
 class Load:
     """What one rank does in a step."""
@@ -126,8 +132,7 @@ class Contender:
 
     def longest(self, gib: float, activations: str) -> dict[str, Any]:
         """The longest sample that trains under a cap: extrapolated, then lowered until it runs."""
-        total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(gib * GIB / total)
+        cap_memory(gib)
         short, long = self.probed_lengths
         low, high = (self.measure(Load(1, n, activations), 1, 1)["GiB"] for n in (short, long))
         length = int(long + (long - short) * (0.98 * gib - high) / (high - low))

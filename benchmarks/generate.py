@@ -1,11 +1,11 @@
 """Generation beside Unsloth and transformers: each from the same files, with a rank-16 adapter.
 
     python -m benchmarks.generate                                   # Llama-3-8B
-    python -m benchmarks.generate --shape qwen3.5 qwen3-30b-a3b --rivals
+    python -m benchmarks.generate --shape qwen3.5-9b qwen3-30b-a3b --rivals
     python -m benchmarks.generate --shape tiny --rivals bf16 --context 16 --sequences 1 4
 
 A token's time is the difference of two calls with other numbers of new tokens, so it leaves out
-the prefill. The time of the whole call is beside it.
+the prefill. The time of the whole call is beside it. With no rivals, the model needs no files.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 from benchmarks import contenders, timing
-from benchmarks.report import Report, default_device, parser, ratio
+from benchmarks.report import Report, default_device, parser
 from benchmarks.step import write_random_model
-from benchmarks.workers import Worker
+from benchmarks.workers import Worker, answered
 
 RIVALS = {"unsloth": "Unsloth", "bf16": "Batched"}
 # Both calls warm up and capture their graphs within this many tokens.
@@ -43,6 +43,9 @@ class Generator:
         if output.shape[1] != ids.shape[1] + tokens:
             raise RuntimeError(f"it generated {output.shape[1] - ids.shape[1]} of {tokens} tokens")
 
+    def ready(self) -> dict[str, Any]:
+        return {}
+
     def prompts(self, count: int, context: int) -> torch.Tensor:
         words = self.model.config.vocab_size
         return torch.randint(4, words, (count, context), device=default_device())
@@ -60,10 +63,18 @@ class Generator:
 
 
 class Shardq(Generator, contenders.Shardq):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, source: Path | str) -> None:
+        """From a folder, or from the name of a shape."""
         import shardq
+        from benchmarks import models, simulated
+        from shardq.hf.load.build import build
 
-        super().__init__(folder)
+        if isinstance(source, Path):
+            super().__init__(source)
+        else:
+            lora, config = models.lora_config(), models.config_of(source)
+            empty = build(config, peft_config=lora, replicate_adapter=True, dtype=torch.bfloat16)
+            self.model = simulated.fill_randomly(empty, default_device())
         for name, factor in self.model.named_parameters():
             if "lora_B" in name:
                 factor.data.normal_(std=1e-3)
@@ -122,22 +133,28 @@ class Batched(Generator):
 
 def compare(args: Any, shape: str, folder: Path, report: Report) -> None:
     """One library at a time, since each sizes its cache from the free memory."""
-    write_random_model(shape, folder)
-    unsloth: dict[int, float] = {}
-    for library, maker in {
-        **{name: RIVALS[name] for name in args.rivals},
-        "shardq": "Shardq",
-    }.items():
-        worker, where = Worker(f"benchmarks.generate:{maker}", folder), {"shape": shape}
+    makers = {name: RIVALS[name] for name in args.rivals} | {"shardq": "Shardq"}
+    source, where = folder if args.rivals else shape, {"shape": shape}
+    workers = {
+        library: Worker(f"benchmarks.generate:{maker}", source).ask("ready")
+        for library, maker in makers.items()
+    }
+    if args.rivals:
+        write_random_model(shape, folder)
+    unsloth: dict[int, dict[str, float]] = {}
+    for library, worker in answered(workers, report, args.timeout).items():
         with report.attempt(f"{shape}, {library}"):
             seconds = worker.ask("first_call", args.context).answer(args.timeout)
             report.add("First call", where | {"library": library, "s": seconds})
-            counts = [n for n in args.sequences if library != "unsloth" or n in (1, 64)]
+            counts = [n for n in args.sequences if library == "shardq" or n in args.compared]
             for count in counts:
                 facts = worker.ask("steady", count, args.context, args.tokens).answer(args.timeout)
                 if library == "unsloth":
-                    unsloth[count] = facts["whole call, s"]
-                facts["speed / Unsloth"] = ratio(unsloth.get(count), facts["whole call, s"])
+                    unsloth[count] = facts
+                elif theirs := unsloth.get(count):
+                    facts |= {
+                        f"Unsloth's / {clock}": theirs[clock] / facts[clock] for clock in facts
+                    }
                 report.add("Steady", where | {"library": library, "sequences": count, **facts})
             if library == "shardq":
                 _measure_alone(args, worker, where, 1e3 * count / facts["ms a token"], report)
@@ -161,6 +178,7 @@ def main() -> None:
     cli.add_argument("--shape", nargs="+", default=["llama-3-8b"], help="in benchmarks/models.py")
     cli.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
     cli.add_argument("--sequences", nargs="+", type=int, default=[1, 4, 8, 16, 33, 64, 128, 256])
+    cli.add_argument("--compared", nargs="+", type=int, default=[1, 64], help="the rivals' batches")
     cli.add_argument("--context", type=int, default=1024, help="tokens of each prompt")
     cli.add_argument("--tokens", type=int, default=128, help="timed new tokens")
     cli.add_argument("--timeout", type=float, default=600, help="seconds")

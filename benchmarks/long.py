@@ -5,7 +5,8 @@
     python -m benchmarks.long --shape tiny    # a smoke test, on any device
 
 Only three blocks run. A tensor of the other blocks' weights and optimizer state lies beside them.
-A simulated rank copies what it would send, so its time says nothing about a network.
+Attention takes minutes on the longest samples. `--rows` cuts a batch into so many, which take the
+same memory. A simulated rank copies what it would send, so its time says nothing about a network.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import torch.distributed as dist
 
 import shardq
 from benchmarks import models
-from benchmarks.contenders import GIB, Load, Loop
+from benchmarks.contenders import GIB, Load, Loop, cap_memory
 from benchmarks.live_bytes import LiveBytes
 from benchmarks.report import Report, default_device, parser
 from benchmarks.simulated import fill_randomly
@@ -80,14 +81,23 @@ class Rank(Loop):
         self.sent = 0
         return mock.patch.object(dist, "all_to_all_single", self._all_to_all)
 
-    def run(self, tokens: int, gib: float | None, tiled: bool, shorter: int) -> dict[str, Any]:
-        if gib and torch.cuda.is_available():
-            torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
-        steps = (1, 1) if gib else (3, 2)
-        with self.exchanging(), shrunk(shorter) if tiled else without_tiles():
-            facts = self.measure(Load(1, tokens // shorter, "offload"), *steps)
-        facts["GB sent in a step, all blocks"] = self._sent_by_all() / sum(steps) / 1e9
+    def peak(self, tokens: int, rows: int, gib: float, shorter: int) -> dict[str, Any]:
+        """Of one step, after a short one has made the optimizer's state."""
+        cap_memory(gib)
+        with shrunk(shorter):
+            with self.exchanging():
+                self.prepare(Load(1, 64, "offload"))()
+            with self.exchanging():
+                loss = self.prepare(Load(rows, tokens // shorter // rows, "offload"))()
+        facts = {"loss": loss, "GB sent, all blocks": self._sent_by_all() / 1e9}
+        if torch.cuda.is_available():
+            facts["GiB"] = torch.cuda.max_memory_allocated() / GIB
+            facts["reserved GiB"] = torch.cuda.max_memory_reserved() / GIB
         return facts
+
+    def time(self, tiled: bool, shorter: int) -> dict[str, Any]:
+        with self.exchanging(), shrunk(shorter) if tiled else without_tiles():
+            return self.measure(Load(1, _TIMED_TOKENS // shorter, "offload"), 2, 1)
 
     def _sent_by_all(self) -> float:
         return self.sent * self.blocks / self.running
@@ -138,14 +148,15 @@ def count(args: Any, report: Report) -> None:
 
 def measure(args: Any, report: Report) -> None:
     config, shorter = models.config_of(args.shape), 8192 if "tiny" in args.shape else 1
-    for ranks, tokens, gib in _TARGETS:
+    for (ranks, tokens, gib), rows in zip(_TARGETS, args.rows, strict=True):
         with report.attempt(f"{tokens} tokens on {ranks} ranks"):
-            facts = _ask(config, ranks, args.timeout, "run", tokens, gib, True, shorter)
-            report.add("Memory", {"ranks": ranks, "tokens": tokens // shorter, "cap": gib, **facts})
+            facts = _ask(config, ranks, args.timeout, "peak", tokens, rows, gib, shorter)
+            case = {"ranks": ranks, "tokens": tokens // shorter, "rows": rows, "cap": gib}
+            report.add("Memory", case | facts)
     alone = None
     for ranks, tiled in ((1, True), (1, False), (8, True)):
         with report.attempt(f"time on {ranks} ranks"):
-            facts = _ask(config, ranks, args.timeout, "run", _TIMED_TOKENS, None, tiled, shorter)
+            facts = _ask(config, ranks, args.timeout, "time", tiled, shorter)
             alone = alone or facts["ms"]
             facts["time x ranks / the first row's"] = facts["ms"] * ranks / alone
             report.add(
@@ -157,6 +168,7 @@ def main() -> None:
     cli = parser(__doc__)
     cli.add_argument("--shape", default="llama-3-8b", help="in benchmarks/models.py")
     cli.add_argument("--count", action="store_true")
+    cli.add_argument("--rows", nargs=4, type=int, default=[1] * 4, help="for each of the batches")
     cli.add_argument("--timeout", type=float, default=3600, help="seconds for each case")
     args = cli.parse_args()
     report = Report("long-count" if args.count else "long", args.out)

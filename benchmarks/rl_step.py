@@ -2,14 +2,17 @@
 
     python -m benchmarks.rl_step                    # needs a GPU of 80 GB, and 16 GB of disk
     python -m benchmarks.rl_step --shape tiny --prompts 2 --generations 4 --max-new-tokens 16
+    python -m benchmarks.rl_step --shape qwen3-8b --setups shardq --gib 23    # on a 24 GB card
 
 All load the same random model in 4 bits with a rank 16 adapter. Some of its tokens end a reply, so
 lengths are mixed; compare the set-ups' mean lengths before their times. No set-up uses vLLM.
 The peak memory of a shardq model leaves out sampling, which takes whatever is free.
+The rivals take a first step side by side. Then each set-up is timed alone.
 """
 
 from __future__ import annotations
 
+import gc
 import json
 import statistics
 import tempfile
@@ -23,12 +26,12 @@ import numpy as np
 import torch
 
 from benchmarks import rl_rewards
-from benchmarks.contenders import GIB, TARGETS
+from benchmarks.contenders import GIB, TARGETS, cap_memory
 from benchmarks.report import Report, default_device, parser, ratio
 from benchmarks.step import write_random_model
-from benchmarks.workers import Worker
+from benchmarks.workers import Worker, answered
 
-_WARMUP, _RATE = 2, 1e-5
+_RATE = 1e-5
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 # Each set-up's class and its argument. The rivals come first, as the baseline.
 SETUPS = {
@@ -89,17 +92,21 @@ class Command:
     def __init__(self, folder: Path, flags: str) -> None:
         self._folder, self._flags = folder, flags
 
+    def warm_up(self, args: Namespace) -> None:
+        import shardq.finetune.command  # noqa: F401
+
     def measure(self, args: Namespace) -> dict[str, Any]:
         from shardq.finetune import main
 
+        cap_memory(args.gib)
         folder, out = self._folder, Path(tempfile.mkdtemp(dir=self._folder))
         flags = f"--model {folder} --data {folder}/prompts.jsonl --cache-dir {folder} --out {out}"
         flags += f" --reward {rl_rewards.__file__}:arbitrary --batch-size {args.prompts}"
         flags += f" --generations {args.generations} --max-new-tokens {args.max_new_tokens}"
-        flags += f" --steps {_WARMUP + args.steps} --lr {_RATE} --eval-size 0 --sample-tokens 0"
+        flags += f" --steps {1 + args.steps} --lr {_RATE} --eval-size 0 --sample-tokens 0"
         if main(f"{flags} --dtype bf16 {self._flags}".split()):
             raise RuntimeError("the command failed")
-        steps = read_metrics(out)[_WARMUP:]
+        steps = read_metrics(out)[1:]
         return {
             "s": statistics.mean(step["tokens"] / step["tokens_per_second"] for step in steps),
             "mean length": statistics.mean(step["length"] for step in steps),
@@ -130,8 +137,18 @@ class Trl:
 
         return shardq.optimize_(shardq.from_pretrained(self._folder, peft_config=config))
 
+    def warm_up(self, args: Namespace) -> None:
+        self._model = self._load(args.prompt_tokens + args.max_new_tokens)
+        if self._base != "shardq":  # Which would fit its settings to the memory that others leave.
+            self._train(args, 0, 1)
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def measure(self, args: Namespace) -> dict[str, Any]:
-        model = self._load(args.prompt_tokens + args.max_new_tokens)
+        cap_memory(args.gib)
+        return self._train(args, int(self._base == "shardq"), args.steps)
+
+    def _train(self, args: Namespace, untimed: int, timed: int) -> dict[str, Any]:
         from datasets import Dataset
         from transformers import AutoTokenizer, GenerationConfig, TrainerCallback
         from trl import GRPOConfig, GRPOTrainer
@@ -139,10 +156,14 @@ class Trl:
         gpu, ticks = torch.cuda.is_available(), []
 
         class Ticking(TrainerCallback):
+            def on_step_begin(self, *_: Any, **__: Any) -> None:
+                if not ticks:
+                    self.on_step_end()
+
             def on_step_end(self, *_: Any, **__: Any) -> None:
                 if gpu:
                     torch.cuda.synchronize()
-                    if len(ticks) == _WARMUP - 1:
+                    if len(ticks) == untimed:
                         torch.cuda.reset_peak_memory_stats()
                 ticks.append(time.perf_counter())
 
@@ -150,7 +171,7 @@ class Trl:
         settings = GRPOConfig(
             str(self._folder / "trl"),
             learning_rate=_RATE,
-            max_steps=_WARMUP + args.steps,
+            max_steps=untimed + timed,
             num_generations=args.generations,
             max_completion_length=args.max_new_tokens,
             # All replies are sampled at once, and trained on a group at a time.
@@ -167,7 +188,7 @@ class Trl:
         )
         lines = (self._folder / "prompts.jsonl").read_text().splitlines()
         trainer = GRPOTrainer(
-            model,
+            self._model,
             rl_rewards.arbitrary,
             settings,
             train_dataset=Dataset.from_list([*map(json.loads, lines)]),
@@ -179,8 +200,8 @@ class Trl:
             log["completions/mean_length"] for log in trainer.state.log_history if "loss" in log
         ]
         return {
-            "s": (ticks[-1] - ticks[_WARMUP - 1]) / args.steps,
-            "mean length": statistics.mean(lengths[_WARMUP:]),
+            "s": (ticks[-1] - ticks[untimed]) / timed,
+            "mean length": statistics.mean(lengths[untimed:]),
             "GiB": torch.cuda.max_memory_allocated() / GIB if gpu else None,
         }
 
@@ -194,6 +215,7 @@ def main() -> None:
     cli.add_argument("--max-new-tokens", type=int, default=512)
     cli.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     cli.add_argument("--steps", type=int, default=3, help="timed steps")
+    cli.add_argument("--gib", type=float, help="a cap on the GPU's memory")
     cli.add_argument("--timeout", type=float, default=1200, help="seconds for each set-up")
     args = cli.parse_args()
     report, rivals = Report("rl_step", args.out), []
@@ -202,9 +224,12 @@ def main() -> None:
         report.notes.append("Unsloth is not installed, and was not run.")
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(args, Path(folder))
-        for name in (name for name in SETUPS if name in args.setups):
-            maker, argument = SETUPS[name]
-            worker = Worker(f"benchmarks.rl_step:{maker}", Path(folder), argument)
+        workers = {
+            name: Worker(f"benchmarks.rl_step:{maker}", Path(folder), argument).ask("warm_up", args)
+            for name, (maker, argument) in SETUPS.items()
+            if name in args.setups
+        }
+        for name, worker in answered(workers, report, args.timeout).items():
             with report.attempt(name):
                 facts = worker.ask("measure", args).answer(args.timeout)
                 if "shardq" not in name:

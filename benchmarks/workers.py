@@ -9,6 +9,7 @@ import socket
 import traceback
 from typing import Any
 
+from benchmarks.report import Report
 from shardq.finetune.setup import memory
 
 
@@ -61,6 +62,16 @@ class Worker:
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
+
+
+def answered(workers: dict[str, Worker], report: Report, timeout: float) -> dict[str, Worker]:
+    """Wait until all have done what they were asked. Those that fail are reported and left out."""
+    well = {}
+    for name, worker in workers.items():
+        with report.attempt(name):
+            worker.answer(timeout)
+            well[name] = worker
+    return well
 
 
 class Ranks:
