@@ -8,7 +8,6 @@ import signal
 import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -42,8 +41,6 @@ _CORRECTED = (
     "goes on with those, so the loss may jump, and the order and the held-out samples may change"
 )
 _UNPACKED = "this model would let packed samples see each other, so each has its own sequence"
-_USUAL_COLLECTIVE_SECONDS = 1800
-_LONGEST_WAIT_SECONDS = 1e8  # Three years. Timers overflow not far beyond.
 
 
 def run(typed: Options | Request) -> int:
@@ -76,7 +73,7 @@ def run(typed: Options | Request) -> int:
 
 
 def _run_subcommand(request: Request) -> None:
-    device = _world.join(timedelta(seconds=_USUAL_COLLECTIVE_SECONDS))
+    device = _world.join(watch.collective_timeout(0))
     subcommand = {"export": export, "chat": chat, "eval": evaluate}[request.name]
     with redirect_stdout(sys.stderr if subcommand is chat else sys.stdout):
         found = trained.find(request, device)
@@ -98,14 +95,12 @@ def _run_flags(typed: Options) -> None:
         if os.environ.get("RANK", "0") == "0":
             _inspect(options)
         return
-    # The watch names the rank that hangs, so it has to speak before torch does.
-    hang = min(options.hang_timeout, _LONGEST_WAIT_SECONDS)
-    device = _world.join(timedelta(seconds=max(_USUAL_COLLECTIVE_SECONDS, 2 * hang)))
+    device = _world.join(watch.collective_timeout(options.hang_timeout))
     if len(set(_world.gather(bool(taken)))) > 1:
         raise not_shared(options.out)
     if taken:
         say("settings", f"those left out are taken from the run in {options.out}")
-    with watch.for_hangs(hang):
+    with watch.for_hangs(options.hang_timeout):
         _fine_tune(options, device, parent)
 
 

@@ -1,14 +1,18 @@
 """What the ranks must agree on, and what one of them may do alone."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 from peft import get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import shardq
 from shardq import _world
+from shardq.finetune.settings.options import fit_hardware, parse
+from shardq.finetune.setup.parallelism import sharding_options
 from shardq.hf import tree
 from tests.hf import calibrated, methods, tiny, weight_sync
 
@@ -126,3 +130,14 @@ def test_masks_that_each_rank_would_draw_are_refused(folder):
     config.random_seed = None
     with pytest.raises(ValueError, match="random_seed"):
         adapted(folder, "late", config)
+
+
+def test_the_commands_hsdp_groups_outwait_its_hang_watch(world):
+    if world.size == 1:
+        pytest.skip("one rank has no replicas")
+    options = fit_hardware(
+        parse(["--shard-size", "1", "--hang-timeout", "7200"]), world.size, False
+    )
+    mesh = sharding_options(options, LlamaConfig(), world.device)["mesh"]
+    for group in mesh.get_all_groups():
+        assert group._get_backend(world.device).options._timeout == timedelta(hours=4)

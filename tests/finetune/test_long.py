@@ -8,7 +8,7 @@ import pytest
 
 from shardq.finetune import main
 from shardq.finetune.settings.options import SAMPLE, fit_hardware, parse
-from shardq.finetune.setup import remedies
+from shardq.finetune.setup import memory, remedies
 from tests.checks import slow_on_cpu
 from tests.finetune import tiny
 from tests.finetune.runs import assert_same_run, interfere
@@ -76,6 +76,26 @@ def test_a_run_that_the_host_cannot_hold_does_not_start(flags, tmp_path, monkeyp
     # Only the sequences that there are count, however long one might be.
     unpacked = ["--out", str(tmp_path / "other"), "--seq-len", "256", "--no-pack"]
     assert main([*flags, *unpacked, "--sample-tokens", "0", "--micro-batch-size", "3"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/job/step", "job/memory.max"),
+        ("5:cpu,cpuacct:/\n4:memory:/job/step\n0::/", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_the_host_has_no_more_than_its_cgroup_allows(tmp_path, monkeypatch, groups, file):
+    (tmp_path / "own").write_text(groups + "\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 50))
+    (limit := tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    limit.write_text("max\n")
+    assert memory.free_on_host() == 1 << 50
+    limit.write_text(f"{1 << 40}\n")
+    assert 0.9 * (1 << 40) < memory.free_on_host() < 1 << 40
 
 
 def test_the_host_check_counts_a_pairs_two_rows_once(flags, monkeypatch):

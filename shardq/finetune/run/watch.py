@@ -30,6 +30,8 @@ from shardq.finetune.console import say_error
 # Patience is counted in looks, not seconds, so a job that was suspended whole wakes up unharmed.
 LOOKS = 20
 _REMEDY = "Add --resume to go on; if it was only slow, raise --hang-timeout"
+_USUAL_COLLECTIVE_SECONDS = 1800
+_LONGEST_WAIT_SECONDS = 1e8  # Three years. Timers overflow not far beyond.
 _progress = 0
 
 
@@ -70,11 +72,18 @@ class Judge:
         return [rank for rank in late_ranks if counts[rank] == fewest], "kept the others waiting"
 
 
+def collective_timeout(seconds: float) -> timedelta:
+    """The watch names the rank that hangs, so it has to speak before torch does."""
+    seconds = min(seconds, _LONGEST_WAIT_SECONDS)
+    return timedelta(seconds=max(_USUAL_COLLECTIVE_SECONDS, 2 * seconds))
+
+
 @contextmanager
 def for_hangs(seconds: float) -> Iterator[None]:
     if _world.size() == 1 or not seconds:
         yield
         return
+    seconds = min(seconds, _LONGEST_WAIT_SECONDS)
     # A connection of its own, which no collective's set-up can block.
     store = dist.PrefixStore("watch", dist.group.WORLD.get_group_store().clone())  # type: ignore[union-attr]
     store.set_timeout(timedelta(seconds=seconds))

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from shardq import _world
+from shardq.finetune.run.watch import collective_timeout
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.adapter import adapter_for, packs_altup
 from shardq.hf.adapters import lora_weights
@@ -88,6 +89,8 @@ def sharding_options(options: Options, config: Any, device: torch.device) -> dic
     if replicas > 1:
         shape, names = (replicas, options.shard_size), ("replicate", "shard")
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        for group in mesh.get_all_groups():  # New groups give a slow rollout only ten minutes.
+            group.set_timeout(collective_timeout(options.hang_timeout))
     else:
         mesh = init_device_mesh(device.type, (options.shard_size,))
     # The adapter is stored and reduced in fp32, and computes in `dtype` like the rest.

@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 
 from shardq import _world
 from shardq.finetune.settings.kinds import flag
 from shardq.finetune.settings.options import Options
 from shardq.finetune.setup.data import Data
-from shardq.finetune.setup.memory import GIB
+from shardq.finetune.setup.memory import GIB, free_on_host
 from shardq.finetune.setup.plan import Planner
 
 # What the allocator reserves beyond what it hands out.
@@ -28,7 +27,7 @@ _MOST_RANKS = 64
 
 def _host_room() -> float:
     """For each of this node's ranks."""
-    return psutil.virtual_memory().available / _world.local_size()
+    return free_on_host() / _world.local_size()
 
 
 def check_host(options: Options, config: Any, data: Data) -> None:
