@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -22,6 +23,8 @@ Forward = Callable[[Tensor, Step], Tensor]
 _FILLER = (0, 0, 0, 1.0)
 # A capture costs about as much as a few steps, so it waits until its size has come up this often.
 _EAGER_STEPS = 2
+# Fillers cost a step little, so a shrinking batch stays in a larger graph for so many steps.
+_BORROWED_STEPS = 32
 
 
 def rounded_rows(count: int) -> int:
@@ -45,7 +48,7 @@ class Runner:
         self._forward, self._cache, self._settings = forward, cache, settings
         self._scheduler, self._device = Scheduler(samples, cache), cache.table.device
         self._recorder, self._stops = recorder, frozenset(settings.stop_tokens or ())
-        self._uses: dict[int, int] = {}
+        self._uses: Counter[int] = Counter()
         self._graphs: dict[int, tuple[Callable[[], None], Tensor, Tensor]] = {}
         self._pieces: list[tuple[Sample, int]] = []
 
@@ -84,11 +87,7 @@ class Runner:
         rows = [(s.reply.tokens[-1], s.cached, s.slot, s.draw()) for s in samples]
         self._scheduler.advance(pieces)
         if self._recorder is not None:
-            size = rounded_rows(len(rows))
-            rows += [_FILLER] * (size - len(rows))
-            self._uses[size] = self._uses.get(size, 0) + 1
-            if self._uses[size] == _EAGER_STEPS + 1:
-                self._capture(size)
+            rows += [_FILLER] * (self._size_for(len(rows)) - len(rows))
         given = torch.tensor(rows, dtype=torch.float64, device="cpu")
         if len(rows) not in self._graphs:
             return samples, self._run(given.to(self._device, non_blocking=True))
@@ -96,6 +95,18 @@ class Runner:
         inputs.copy_(given, non_blocking=True)
         replay()
         return samples, results
+
+    def _size_for(self, count: int) -> int:
+        """The rows to run for `count` samples. Captures a graph when one is due."""
+        size = rounded_rows(count)
+        self._uses[size] += 1
+        larger = [each for each in self._graphs if each >= size]
+        if larger and (size in larger or self._uses[size] <= _BORROWED_STEPS):
+            return min(larger)
+        # A step outside a graph comes first, in which kernels are compiled and checked.
+        if self._uses[size] > (_BORROWED_STEPS + 1 if larger else _EAGER_STEPS):
+            self._capture(size)
+        return size
 
     def _run(self, rows: Tensor) -> Tensor:
         tokens, positions, slots = (column.long() for column in rows.T[:3])

@@ -18,7 +18,7 @@ from shardq.nn.loss import token_divergences, token_log_probs
 from shardq.parallel import shards
 from shardq.parallel.context import TokenSplit, even_ranges
 from shardq.training import blocks
-from tests.checks import relative_error
+from tests.checks import relative_error, slow_on_cpu
 from tests.hf import families, mixtures, pairs, table, tiny
 from tests.hf.test_trainer import write_inputs
 from tests.test_docs import run_snippets
@@ -280,12 +280,14 @@ def test_vision_wrappers_and_other_heads(name, world, shared_path):
         assert_alike(split, whole, [inputs])
 
 
-def test_with_mixed_precision_and_offloaded_weights(world, shared_path):
+@pytest.mark.parametrize("name", ["llama", *map(slow_on_cpu, QUICK[:4])])
+def test_with_mixed_precision_and_offloaded_weights(name, world, shared_path):
+    """On a GPU, only 16 bits reach the fused kernels."""
     options = {
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
         "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda"),
     }
-    split, whole = (load(shared_path, degree=n, fsdp_options=options) for n in (world.size, 1))
+    split, whole = (load(shared_path, name, n, fsdp_options=options) for n in (world.size, 1))
     assert_alike(split, shardq.optimize_(whole), [pairs.batch(world.device, "packed")], bound=0.02)
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardq
 from shardq.format import SERVED
-from shardq.generation import budget, scheduler
+from shardq.generation import budget, runner, scheduler
 from shardq.generation.sampler import Sampling
 from shardq.hf.generate import engine, forward
 from shardq.hf.generate.api import complete
@@ -53,22 +53,27 @@ def steps(monkeypatch):
 
 
 @pytest.fixture
-def replays(monkeypatch, device):
+def replays(monkeypatch):
     """Graphs, or a tape in their place. Each replay adds to the list."""
     count = []
 
-    class Recorder(
-        engine.capture.CudaRecorder if device.type == "cuda" else replaying.TapeRecorder
-    ):
-        def record(self, function):
-            replay, results = super().record(function)
+    real = engine.recorder_for
+
+    def recorder_for(like):
+        recorder = real(like) or replaying.TapeRecorder(like.device)
+        record = recorder.record
+
+        def counted(function):
+            replay, results = record(function)
             calls = getattr(replay.__self__, "calls", ())
             names = " ".join(str(call[0]) for call in calls)
             waits = re.findall("_local_scalar|nonzero|lift_fresh|masked_select", names)
             assert not waits, "a graph can neither wait for the device nor copy from the host"
             return lambda: count.append(replay()), results
 
-    monkeypatch.setattr(engine, "recorder_for", lambda like: Recorder(like.device))
+        return SimpleNamespace(rehearse=recorder.rehearse, record=counted)
+
+    monkeypatch.setattr(engine, "recorder_for", recorder_for)
     for module, names in (
         (reference, ("attention", "delta_rule")),
         (grouped, ("product", "narrow", "chosen_product")),
@@ -97,6 +102,17 @@ def test_replayed_steps_give_the_same(device, replays, name):
     assert [len(reply.tokens) for reply in replies] == limits
     assert_right(stock, PROMPTS[:3], replies, bound=0.3 if device.type == "cuda" else 1e-4)
     assert len(replays) >= 6
+
+
+def test_a_shrinking_batch_borrows_a_larger_graph_at_first(device, replays, steps, monkeypatch):
+    monkeypatch.setattr(runner, "_BORROWED_STEPS", 3)
+    on_gpu = device.type == "cuda"
+    ours, stock = pair(device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    replies = complete(ours, PROMPTS, Sampling(1, stop_tokens=()), limits=[14, 5, 7, 7])
+    assert_right(stock, PROMPTS, replies, bound=0.3 if on_gpu else 1e-4)
+    # Of 13 decoding steps, two run before the first capture, and one before the second.
+    assert len(replays) == 10
+    assert [rows for rows, _ in steps[-2:]] == [1, 1]
 
 
 @pytest.mark.parametrize("kind", [k if k == "gemma3" else slow_on_cpu(k) for k in WRAPPED])

@@ -90,9 +90,12 @@ def test_tiles_compute_no_product_more_often(activations, device, monkeypatch, p
     assert products == {(24, 64, 128): 4, (6, 64, 64): 16, (6, 64, 384): 16, (6, 192, 64): 8}
 
 
-@pytest.mark.parametrize("compute", [None, "int8"])
-def test_in_16_bits_only_the_rounding_changes(compute, device, monkeypatch):
-    ours, _ = pair(device, dtype=torch.bfloat16, settings={"compute": compute})
+@pytest.mark.parametrize(
+    ("name", "compute"),
+    [("llama", None), ("llama", "int8"), *(slow_on_cpu(name, None) for name in QUICK[1:])],
+)
+def test_in_16_bits_only_the_rounding_changes(name, compute, device, monkeypatch):
+    ours, _ = family_pair(device, name, dtype=torch.bfloat16, compute=compute)
     inputs = batch(device, "packed")
     with torch.autocast(device.type, torch.bfloat16):
         expected, grads = run(ours, inputs)
