@@ -54,8 +54,7 @@ def arrange(
         whole = {*whole, *experts.spread(stacks, options, expert_parallel)}
     ends = (base.get_input_embeddings(), base.get_output_embeddings())
     if base is model:
-        for end in filter(None, ends):
-            late_adapters.allow_copies(end)
+        late_adapters.allow_copies(base)
     elif not replicate_adapter:
         late_adapters.allow_filling(model)
     # FSDP2 casts the inputs of only the first block of a unit.

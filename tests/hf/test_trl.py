@@ -12,7 +12,8 @@ from packaging.version import Version
 from tests.hf import ranks, trl_job
 
 QUICK = ["sft-optimizedlate-plain", "dpo-built-fsdp", "grpo-built-plain", "grpo-optimized-fsdp"]
-QUICK += ["sft-best-plain", *(f"{kind}-late-plain" for kind in trl_job.OTHER_TRAINERS)]
+QUICK += ["sft-best-plain", "reward-late-fsdp"]
+QUICK += [f"{kind}-late-plain" for kind in trl_job.OTHER_TRAINERS]
 if torch.cuda.is_available():
     QUICK += ["sft-tied-fsdp", "sft-nf4config-fsdp", "sft-bf16-fsdp", "sft-replicated-fsdp"]
     QUICK += ["dpo-late-plain", "dpo-optimized-fsdp", "dpo-nf4config-plain", "sft-bf16-plain"]

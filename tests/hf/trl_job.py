@@ -163,7 +163,7 @@ def arguments(kind, how, launch, out):
 def load(how, path, device, scores=False):
     """The model, and the `peft_config` for the trainer."""
     folder = path / ("tied" if how == "tied" else "model")
-    lora = tiny.lora(modules_to_save=["lm_head"] if how.endswith("head") else None)
+    lora = tiny.lora(modules_to_save=["lm_head", "norm"] if how.endswith("head") else None)
     head = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1} if scores else {}
     lora.task_type = "SEQ_CLS" if scores else lora.task_type
     if how in ("built", "builthead", "replicated", "bf16", "optimized"):

@@ -11,11 +11,21 @@ from torch import nn
 
 from shardq.hf import tree
 from shardq.parallel import shards
+from shardq.tensor.nf4 import NF4Tensor
 
 
-def allow_copies(module: nn.Module) -> None:
-    """Have `deepcopy`, as in `modules_to_save`, give a whole copy. Call it before sharding."""
-    vars(module)["__deepcopy__"] = partial(_whole_copy, module, copy.deepcopy(module))
+def allow_copies(base: Any) -> None:
+    """Have `deepcopy`, as in `modules_to_save`, give whole copies. Call it before sharding.
+
+    That goes for the heads, and for dense layers such as norms and embeddings.
+    """
+    ends = {base.get_input_embeddings(), base.get_output_embeddings()}
+    heads = set(base.children()) - {base.base_model} if base.base_model is not base else set()
+    for module in base.modules():  # Parents first, so that their blanks have plain children.
+        own = list(module.parameters(recurse=False))
+        is_dense_layer = own and not any(module.children()) and NF4Tensor not in map(type, own)
+        if is_dense_layer or module in ends or module in heads:
+            vars(module)["__deepcopy__"] = partial(_whole_copy, module, copy.deepcopy(module))
 
 
 def _whole_copy(module: nn.Module, blank: nn.Module, memo: dict[int, Any]) -> nn.Module:
