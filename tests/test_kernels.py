@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from shardq import to_nf4
-from shardq.format import RowFormat
+from shardq.format import SERVED, RowFormat
 from shardq.kernels import ops, reference
 from shardq.tensor import linear
 from tests.checks import relative_error, slow_on_cpu
@@ -220,6 +220,18 @@ def test_no_token_count_compiles_anything_after_the_first(rows, fmt, dtype, devi
     for tokens in (2, 8, 9, 16, 17, 33, 64, 100, 128, 129, 256, 300):
         assert product_error(multiply, fmt, rows, tokens, dtype, device, bias=rows % 2) < 0.7
     assert not compiled
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("table", ["nf4", *SERVED])
+@pytest.mark.parametrize("shape", [(4096, 4096), (24576, 4096)])
+def test_every_tile_of_a_real_layer_for_every_table(table, shape, device):
+    like = {"device": device, "dtype": torch.bfloat16}
+    weight = to_nf4(0.02 * torch.randn(shape, **like), table=table)
+    dense = weight.dequantize(torch.float32)
+    for tokens in (1, 7, 13, 31, 33, 127, 129, 256):
+        x = torch.randn(tokens, shape[1], **like)
+        assert relative_error(F.linear(x, weight), x.float() @ dense.T) < 0.006
 
 
 @pytest.mark.gpu

@@ -114,5 +114,4 @@ def _packed_product(
     with autocast_off(input.device.type):
         if factors is None:
             return ops.linear(input, packed, fmt, bias, False)
-        down, up = factors
-        return kernels_for(input).adapted_linear(input, packed, fmt, bias, input @ down.T, up)
+        return kernels_for(input).adapted_linear(input, packed, fmt, bias, *factors)

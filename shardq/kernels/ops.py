@@ -25,7 +25,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Any other type may be a fake or functional stand-in, which no kernel can read.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Past this many tokens, dequantizing and calling cuBLAS is as fast.
-MOST_FUSED_TOKENS = 128
+MOST_FUSED_TOKENS = 256
 # The fused matmul indexes its input and output with 32 bits.
 _MOST_FUSED_FEATURES = 1 << 19
 

@@ -77,27 +77,44 @@ def test_the_recurrence_and_its_first_use_check(device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "columns"), [(19, 128), (70, 2560)])
-@pytest.mark.parametrize("tokens", [1, 5, 33, *map(slow_on_cpu, (9, 32, 128, 129))])
+@pytest.mark.parametrize("tokens", [1, 5, 33, *map(slow_on_cpu, (9, 32, 128, 256, 257))])
 def test_an_adapters_term_joins_the_product(device, dtype, rows, columns, tokens):
     weight = to_nf4(torch.randn(rows, columns, dtype=dtype, device=device) / columns**0.5)
-    shapes = (tokens, columns), (rows,), (tokens, 48), (rows, 48)
-    input, bias, narrow, up = (torch.randn(shape).to(device, dtype) for shape in shapes)
+    shapes = (tokens, columns), (rows,), (48, columns), (rows, 48)
+    input, bias, down, up = (torch.randn(shape).to(device, dtype) for shape in shapes)
+    down /= columns**0.5
     expected = F.linear(input.double(), weight.dequantize().double(), bias.double())
-    expected += narrow.double() @ up.double().T / 8
+    expected += input.double() @ down.double().T @ up.double().T / 8
     for kernels in (fast, reference):
-        actual = kernels.adapted_linear(
-            input, weight.packed, weight.row_format, bias, narrow, up / 8
-        )
+        actual = kernels.adapted_linear(input, weight.packed, weight.row_format, bias, down, up / 8)
         assert relative_error(actual, expected) < torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 16])
+def test_a_dependent_launch_waits_for_the_adapters_first_product(device, tokens):
+    """The matmul is tiny beside that product, and a graph leaves no gap between their launches."""
+    like = {"device": device, "dtype": torch.bfloat16}
+    weight, input = to_nf4(torch.randn(16, 4096, **like)), torch.zeros(tokens, 4096, **like)
+    factors = torch.randn(1024, 4096, **like), torch.randn(16, 1024, **like)
+    arguments = input, weight.packed, weight.row_format, None, *factors
+    fast.adapted_linear(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = fast.adapted_linear(*arguments)
+    for _ in range(20):
+        input.normal_()
+        graph.replay()
+        assert relative_error(actual, reference.adapted_linear(*arguments)) < 0.01
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_update_below_the_last_bit_counts_on_average(device, dtype):
     weight = to_nf4(torch.randn(256, 64, dtype=dtype, device=device))
     input, step = torch.randn(8, 64).to(device, dtype), torch.finfo(dtype).eps / 4
-    ones, packed = input.new_ones(8, 16), (weight.packed, weight.row_format, None)
+    down, packed = input.new_zeros(16, 64), (weight.packed, weight.row_format, None)
+    input[:, 0], down[:, 0] = 1, 1 / 16
     without, nudged = (
-        fast.adapted_linear(input, *packed, ones / 16, input.new_full((256, 16), value)).double()
+        fast.adapted_linear(input, *packed, down, input.new_full((256, 16), value)).double()
         for value in (0, step)
     )
     assert (nudged - without).mean().item() == pytest.approx(step, rel=0.4)

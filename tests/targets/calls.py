@@ -86,8 +86,8 @@ def fused_matmuls(fmt=USUAL, dtype=torch.bfloat16, narrow=True, rank=0):
         if narrow or not tile.narrow:
             input = empty(tokens, fmt.columns, dtype=dtype)
             product = Matmul(tile, card, fmt, 4096, True, dtype, CPU, rank).bind(input.shape)
-            thin = (empty(tokens, rank), empty(4096, rank)) if rank else ()
-            product(input, packed(fmt, 4096), empty(4096, dtype=dtype), *thin)
+            factors = (empty(rank, fmt.columns), empty(4096, rank)) if rank else ()
+            product(input, packed(fmt, 4096), empty(4096, dtype=dtype), *factors)
 
 
 @compiled()

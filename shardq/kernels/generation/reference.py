@@ -23,14 +23,14 @@ _AT_ONCE, _COPIED_KEYS = 64, 1 << 14
 
 
 def adapted_linear(
-    input: Tensor, packed: Tensor, fmt: RowFormat, bias: Tensor | None, narrow: Tensor, up: Tensor
+    input: Tensor, packed: Tensor, fmt: RowFormat, bias: Tensor | None, down: Tensor, up: Tensor
 ) -> Tensor:
-    """`input @ weight.T + bias + narrow @ up.T`, for a rank that is a multiple of 16.
+    """`input @ weight.T + bias + input @ down.T @ up.T`, for a rank that is a multiple of 16.
 
     The adapter's term joins the sum before that is rounded; after it, a small one would vanish.
     """
     weight = ops.dequantize(packed, fmt, input.dtype)
-    return F.linear(narrow, up, bias).addmm_(input, weight.T)
+    return F.linear(input @ down.T, up, bias).addmm_(input, weight.T)
 
 
 def attention(

@@ -16,12 +16,15 @@ from shardq.format import RowFormat, ceil_div
 from shardq.kernels import Product
 from shardq.kernels.triton.dequantize import kernel_for as dequantize_kernel_for
 from shardq.kernels.triton.launch import Kernel, aligned, allocator, device_tables, layout_constants
+from shardq.kernels.triton.matmul_adapter import down_kernel
 from shardq.kernels.triton.matmul_narrow import narrow_kernel
 from shardq.kernels.triton.matmul_wide import sum_kernel, wide_kernel
 from shardq.kernels.triton.tiles import Card, Tile, card_of, tiles_for
 from shardq.kernels.twins import give_way
 
 _SUMS = 512
+# Up to so many tokens in a tile, `down_kernel` is faster than cuBLAS.
+_FEW_TOKENS = 16
 _failures: list[str] = []
 
 
@@ -50,6 +53,12 @@ class Matmul:
             "DEPTH": tile.depth,
         }
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        self.rank, self.project = rank, None
+        if rank and tile.tokens <= _FEW_TOKENS:
+            width = min(triton.next_power_of_2(fmt.columns), 4096)
+            sizes = {"COLUMNS": fmt.columns, "RANK": rank, "TILE": width}
+            self.project = Kernel(down_kernel, device, sizes, num_warps=8)
+            options["launch_pdl"] = card.warp_groups  # See [Note: dependent launch].
         if tile.narrow:
             if tile.tokens <= 8 and tile.rows <= 16:  # Larger tiles would spill.
                 options["maxnreg"] = 128  # so that 16 warps fit on a processor
@@ -70,6 +79,8 @@ class Matmul:
         dtype, split = self.dtype, self.tile.splits > 1
         result = torch.float32 if split else dtype
         self.multiply.compile(dtype, torch.uint8, torch.int32, *[dtype] * 3, result, load=load)
+        if self.project:
+            self.project.compile(*[dtype] * 3, load=load)
         if split:
             self.add.compile(torch.float32, dtype, dtype, load=load)
 
@@ -91,7 +102,7 @@ class Matmul:
         return True
 
     def bind(self, input_shape: Sequence[int]) -> Product:
-        """The product for inputs of this shape."""
+        """The product for inputs of this shape. With a rank, it also takes `down` and `up`."""
         multiply, add, table, splits = self.multiply, self.add, self.table, self.tile.splits
         tokens, shape = math.prod(input_shape[:-1]), (*input_shape[:-1], self.rows)
         grid = (ceil_div(self.rows, self.tile.rows), ceil_div(tokens, self.tile.tokens), splits)
@@ -99,10 +110,17 @@ class Matmul:
         new_output = allocator(shape, self.dtype, self.device)
         new_parts = allocator((splits, *shape), torch.float32, self.device)
 
-        def product(input: Tensor, packed: Tensor, bias: Tensor | None, *thin: Tensor) -> Tensor:
+        def adapter(input: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+            if self.project is None:
+                return input @ down.T, aligned(up)
+            narrow, up = input.new_empty(tokens, self.rank), aligned(up)
+            self.project.launch((self.rank, tokens, 1), (input, aligned(down), narrow), 0)
+            return narrow, up
+
+        def product(input: Tensor, packed: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
             input, packed = aligned(input), aligned(packed)
-            narrow, up = map(aligned, thin) if thin else (input, input)  # unread without RANK
             bias = input if bias is None else aligned(bias)  # unread without BIAS
+            narrow, up = adapter(input, *factors) if factors else (input, input)  # or RANK
             if splits == 1:
                 output = new_output()
                 multiply.launch(grid, (input, packed, table, bias, narrow, up, output), tokens)

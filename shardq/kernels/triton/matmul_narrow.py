@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from shardq.kernels.triton.decode import decode_words, scale_pair
-from shardq.kernels.triton.matmul_wide import add_adapter
+from shardq.kernels.triton.matmul_adapter import add_adapter
 from shardq.kernels.triton.ptx import load_word, pair_of, prefetch, prmt
 from shardq.kernels.triton.scales import E4M3, FLOAT16, offset_in, scale_in
 

@@ -9,17 +9,8 @@ import triton
 import triton.language as tl
 
 from shardq.kernels.triton.decode import decode_words, load_blocks, load_planes, scale_pair
+from shardq.kernels.triton.matmul_adapter import add_adapter
 from shardq.kernels.triton.ptx import finished, opaque, prmt
-
-
-@triton.jit
-def add_adapter(total, narrow, up, token, live, row, ROWS: tl.constexpr, RANK: tl.constexpr):
-    """`total + up @ narrow.T`, for a column of rows and a row of tokens."""
-    for first in range(0, RANK, 16):
-        rank = first + tl.arange(0, 16)
-        left = tl.load(up + row * RANK + rank[None, :], row < ROWS, 0.0)
-        total = tl.dot(left, tl.load(narrow + token * RANK + rank[:, None], live, 0.0), total)
-    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])

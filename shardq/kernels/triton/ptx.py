@@ -6,6 +6,8 @@ Triton's interpreter cannot run PTX, so each also has a plain form with the same
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from shardq.kernels.triton.launch import INTERPRETED
 
@@ -61,6 +63,20 @@ def prefetch(pointer):
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
         )
+
+
+@triton.jit
+def let_next_kernel_start():
+    """If that one is a dependent launch."""
+    if not _PLAIN and cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_last_kernel():
+    """In a dependent launch. Any other has waited before it started."""
+    if not _PLAIN and cuda_capability_geq(9):
+        gdc_wait()
 
 
 @triton.jit

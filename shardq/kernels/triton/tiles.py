@@ -45,13 +45,13 @@ def card_of(device: torch.device) -> Card:
     return card_with(gpu.multi_processor_count, gpu.major, gpu.shared_memory_per_block_optin)
 
 
-def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int) -> Tile:
+def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int, height: int = 64) -> Tile:
     """Split the columns until each processor has about two programs."""
-    programs, splits = ceil_div(rows, 64), 1
+    programs, splits = ceil_div(rows, height), 1
     most = min(4, columns // (2 * depth))
-    while programs * splits < 1.5 * card.processors and 2 * splits <= most:
+    while programs * splits * height < 96 * card.processors and 2 * splits <= most:
         splits *= 2
-    return Tile(False, tokens, 64, depth, splits, warps=4, stages=3)
+    return Tile(False, tokens, height, depth, splits, height // 16, stages=3 if depth > 64 else 4)
 
 
 def tiles_for(card: Card, rows: int, fmt: RowFormat) -> list[tuple[int, Tile]]:
@@ -63,8 +63,11 @@ def tiles_for(card: Card, rows: int, fmt: RowFormat) -> list[tuple[int, Tile]]:
     depth = min(256, 4 * fmt.block_size)
     tiles = {32: _wide(card, rows, columns, 32, depth)}
     if card.warp_groups:
-        large = _wide(card, rows, columns, 128, min(depth, 128))
-        tiles[128] = tiles[32]._replace(splits=1) if small else large
+        if small:
+            tiles[128] = tiles[32]._replace(splits=1)
+        else:
+            tiles = {n: _wide(card, rows, columns, n, min(depth, 128)) for n in (16, 32, 64)}
+            tiles |= {n: _wide(card, rows, columns, n, 64, 128) for n in (128, 256)}
     if fmt.block_size >= RUN:  # the narrow kernel has one scale for a run
         narrow = Tile(True, 8, 16, 256 if columns > 512 else 128, splits=1, warps=4, stages=2)
         tiles |= {1: narrow._replace(tokens=1), 32 if small else 8: narrow}

@@ -14,9 +14,9 @@ _product_for = functools.lru_cache(maxsize=4096)(fused_linear)
 
 
 def adapted_linear(
-    input: Tensor, packed: Tensor, fmt: RowFormat, bias: Tensor | None, narrow: Tensor, up: Tensor
+    input: Tensor, packed: Tensor, fmt: RowFormat, bias: Tensor | None, down: Tensor, up: Tensor
 ) -> Tensor:
     kinds = bias is not None, input.dtype, input.device, up.shape[1]
     if product := _product_for(input.shape, fmt, len(packed), *kinds):
-        return product(input, packed, bias, narrow, up)
-    return reference.adapted_linear(input, packed, fmt, bias, narrow, up)
+        return product(input, packed, bias, down, up)
+    return reference.adapted_linear(input, packed, fmt, bias, down, up)
