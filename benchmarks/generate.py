@@ -4,12 +4,13 @@
     python -m benchmarks.generate --shape qwen3.5-9b qwen3-30b-a3b --rivals
     python -m benchmarks.generate --shape tiny --rivals bf16 --context 16 --sequences 1 4
 
-A token's time is the difference of two calls with other numbers of new tokens, so it leaves out
-the prefill. The time of the whole call is beside it. With no rivals, the model needs no files.
+A token's time is the median between two tokens, as a streamer gets them. Beside it is the time of
+the whole call, with its set-up and prefill. With no rivals, the model needs no files.
 """
 
 from __future__ import annotations
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -24,24 +25,40 @@ from benchmarks.step import write_random_model
 from benchmarks.workers import Worker, answered
 
 RIVALS = {"unsloth": "Unsloth", "bf16": "Batched"}
-# Both calls warm up and capture their graphs within this many tokens.
+# A call captures its graphs within this many tokens.
 _FEW = 16
+
+
+class Clock(list[float]):
+    """A streamer that notes when tokens come."""
+
+    def put(self, _: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
 class Generator:
     model: Any
 
-    def call(self, ids: torch.Tensor, tokens: int) -> None:
-        mask = torch.ones_like(ids)
+    def call(self, ids: torch.Tensor, tokens: int) -> list[float]:
+        """The seconds between a sequence's tokens."""
+        mask, clock = torch.ones_like(ids), Clock()
         output = self.model.generate(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=tokens,
             do_sample=False,
             eos_token_id=None,
+            streamer=clock,
         )
         if output.shape[1] != ids.shape[1] + tokens:
             raise RuntimeError(f"it generated {output.shape[1] - ids.shape[1]} of {tokens} tokens")
+        return np.diff(clock[1:]).tolist()
+
+    def warm_up(self, ids: torch.Tensor, tokens: int) -> None:
+        self.call(ids, tokens)
 
     def ready(self) -> dict[str, Any]:
         return {}
@@ -50,16 +67,17 @@ class Generator:
         words = self.model.config.vocab_size
         return torch.randint(4, words, (count, context), device=default_device())
 
-    def seconds(self, ids: torch.Tensor, tokens: int) -> float:
-        return timing.wall_times(lambda: self.call(ids, tokens), 1)[0] / 1e6
+    def timed(self, ids: torch.Tensor, tokens: int) -> dict[str, float]:
+        between: list[float] = []
+        whole = timing.wall_times(lambda: between.extend(self.call(ids, tokens)), 1)[0] / 1e6
+        return {"ms a token": 1e3 * statistics.median(between), "whole call, s": whole}
 
     def first_call(self, context: int) -> float:
-        return self.seconds(self.prompts(1, context), _FEW)
+        return self.timed(self.prompts(1, context), _FEW)["whole call, s"]
 
     def steady(self, sequences: int, context: int, tokens: int) -> dict[str, float]:
-        ids = self.prompts(sequences, context)
-        _, short, long = (self.seconds(ids, count) for count in (_FEW, _FEW, _FEW + tokens))
-        return {"ms a token": 1e3 * (long - short) / tokens, "whole call, s": long}
+        self.warm_up(self.prompts(sequences, context), tokens)
+        return self.timed(self.prompts(sequences, context), tokens)
 
 
 class Shardq(Generator, contenders.Shardq):
@@ -79,6 +97,10 @@ class Shardq(Generator, contenders.Shardq):
             if "lora_B" in name:
                 factor.data.normal_(std=1e-3)
         shardq.optimize_(self.model)
+
+    def warm_up(self, ids: torch.Tensor, tokens: int) -> None:
+        """Its kernels do not depend on the lengths."""
+        self.call(ids[:, :128], 4)
 
     def mixed(self, prompts: int, context: int, most: int) -> float:
         """New tokens a second, prefill included. Random weights never stop, so lengths are set."""
@@ -122,13 +144,16 @@ class Batched(Generator):
         self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
         self.model.to(default_device())
 
-    def call(self, ids: torch.Tensor, tokens: int) -> None:
+    def call(self, ids: torch.Tensor, tokens: int) -> list[float]:
         from transformers import GenerationConfig
 
         settings = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
-        results = self.model.generate_batch(ids.tolist(), settings, progress_bar=False)
+        results = self.model.generate_batch(
+            ids.tolist(), settings, record_timestamps=True, progress_bar=False
+        )
         if [len(result.generated_tokens) for result in results.values()] != [tokens] * len(ids):
             raise RuntimeError("generate_batch left some replies short")
+        return np.diff(next(iter(results.values())).timestamps).tolist()
 
 
 def compare(args: Any, shape: str, folder: Path, report: Report) -> None:
@@ -168,7 +193,7 @@ def _measure_alone(args: Any, worker: Worker, where: Any, steady: float, report:
         rate = worker.ask("mixed", prompts, context, args.context).answer(args.timeout)
         row = {"prompts": prompts, "prompt tokens": context, "tokens/s": rate}
         report.add("Mixed lengths", where | row | {"share of the steady rate": rate / steady})
-    for count in (args.sequences[0], args.sequences[-1]):
+    for count in args.compared:
         gap = worker.ask("gap", count, args.context, args.tokens).answer(args.timeout)
         report.add("Gap to a training step's log-probabilities", where | {"sequences": count} | gap)
 

@@ -24,21 +24,12 @@ from shardq.kernels.triton.matmul_wide import wide_kernel
 from shardq.kernels.triton.tiles import Tile, card_of
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
-SHAPES = [(8192, 8192), (4096, 4096), (2048, 2048), (1024, 1024)]
-
-
-def narrow(tokens, rows, depth, stages):
-    return Tile(True, tokens, rows, depth, 1, 4, stages)
-
-
-def wide(tokens, rows, depth, stages, *splits):
-    return [Tile(False, tokens, rows, depth, n, rows // 16, stages) for n in splits]
-
-
-_8 = [narrow(8, 16, 128, 3), narrow(8, 16, 256, 2)]
-_32 = [narrow(16, 16, 128, 3), *wide(32, 64, 256, 3, 1, 2, 4)]
-_128 = [*wide(64, 64, 256, 3, 1, 2), *wide(128, 64, 128, 3, 1, 2), *wide(128, 128, 128, 4, 2)]
-CANDIDATES = {1: [narrow(1, 16, 256, 2), *_8], 8: _8, 32: [*_8, *_32], 128: [*_32, *_128]}
+# Llama-3-8B's joined products, and a narrow one.
+SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1024, 4096)]
+# For the tokens of a tile: rows, warps, depth and stages.
+_FEW = [(64, 4, 128, 3), (64, 4, 256, 3), (128, 8, 128, 3), (128, 4, 128, 3)]
+_MANY = [(64, 4, 64, 4), (64, 4, 128, 3), (128, 8, 64, 4), (128, 4, 64, 3), (256, 8, 64, 3)]
+WIDE = {16: _FEW, 32: _FEW, 64: [*_FEW, (64, 4, 64, 4)], 128: _MANY, 256: _MANY[:3:2]}
 
 # Triton's cache keys depend on which kernel is hashed first, and must match the workers'.
 hash((narrow_kernel, wide_kernel))
@@ -46,10 +37,11 @@ hash((narrow_kernel, wide_kernel))
 
 def candidates(tokens, rows, columns):
     """Settings that give the card enough programs, but not many times too many."""
-    for tile in CANDIDATES[tokens]:
-        programs = -(-rows // tile.rows) * -(-tokens // tile.tokens) * tile.splits
-        if 48 <= programs <= 1100:
-            yield tile
+    if tokens == 16:
+        yield from (Tile(True, 8, 16, 256, 1, 4, 2), Tile(True, 16, 16, 128, 1, 4, 3))
+    for (height, warps, depth, stages), splits in itertools.product(WIDE[tokens], (1, 2, 4, 8)):
+        if 60 <= -(-rows // height) * splits <= (900 if tokens <= 64 else 450):
+            yield Tile(False, tokens, height, depth, splits, warps, stages)
 
 
 def build(tile, rows, columns):
@@ -63,14 +55,19 @@ def compile_one(case):
         print(case, repr(error)[:200])
 
 
-def sweep(rows, columns, token_counts):
+def sweep(rows, columns, sizes):
+    """A tile also serves up to four times its tokens, with more programs."""
     fmt, weight = RowFormat(columns), to_nf4(torch.randn(rows, columns, device=DEVICE, dtype=DTYPE))
     copies = [weight.packed.clone() for _ in range(timing.copies_past_cache(weight.packed.nbytes))]
-    for tokens in token_counts:
+    dense = [weight.dequantize() for _ in range(timing.copies_past_cache(2 * rows * columns))]
+    for tokens in (1, 8, 9, 16, 32, 33, 64, 128, 256):
         x = torch.randn(tokens, columns, device=DEVICE, dtype=DTYPE)
-        exact = x.double() @ weight.dequantize(torch.float64).T
-        calls = {"cuBLAS": lambda w, x=x: x @ ops.dequantize(w, fmt, DTYPE).T}
-        for tile in candidates(tokens, rows, columns):
+        exact, shape = x.float() @ dense[0].float().T, (rows, columns, tokens)
+        time_us = timing.median(timing.device_times([partial(torch.mm, x, w.T) for w in dense]))
+        yield {"shape": shape, "tile": "bf16", "us": time_us}
+        calls = {"decoded": lambda w, x=x: x @ ops.dequantize(w, fmt, DTYPE).T}
+        serving = (size for size in sizes if size == 16 > tokens or size // 2 < tokens <= 4 * size)
+        for tile in (tile for size in serving for tile in candidates(size, rows, columns)):
             product = build(tile, rows, columns).bind(x.shape)
             calls[str(tuple(tile))] = lambda w, x=x, product=product: product(x, w, None)
         for name, call in calls.items():
@@ -80,13 +77,13 @@ def sweep(rows, columns, token_counts):
                 print(name, repr(failure)[:200])
                 continue
             time_us = timing.median(timing.device_times([partial(call, w) for w in copies]))
-            yield {"shape": (rows, columns, tokens), "tile": name, "us": time_us, "error": error}
+            yield {"shape": shape, "tile": name, "us": time_us, "error": error}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--tokens", type=int, nargs="+", default=list(CANDIDATES))
+    parser.add_argument("--tokens", type=int, nargs="+", default=list(WIDE), help="of a tile")
     args = parser.parse_args()
     cases = {
         (tile, *shape)

@@ -16,7 +16,7 @@ from shardq.nn.block.spec import Block, Weights
 
 MOST_SEQUENCES = 256
 # Up to here the fused products read so much less that they beat those of decoded weights.
-_FEW_SEQUENCES = 8
+_FEW_SEQUENCES = 32
 # The sampler's temporaries for each logit, with a sort. Graphs hold a second set of them.
 _BYTES_PER_LOGIT = 64
 # What copies of weights may take even if the cache then has to queue samples.

@@ -28,7 +28,8 @@ def guard(root: Any, base: Any) -> None:
     root.register_forward_pre_hook(eager(calls.before_root), prepend=True, with_kwargs=True)
     root.register_forward_hook(eager(calls.after_root), always_call=True)
     if backbone is not root:
-        vars(root)[_EMPTY_FORWARD] = lambda: None
+        # On a GPU, torch 2.11's FSDP2 fails on a forward that has no argument.
+        vars(root)[_EMPTY_FORWARD] = lambda _: None
         register_fsdp_forward_method(root, _EMPTY_FORWARD)
         hook = eager(calls.before_backbone)
         backbone.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
@@ -73,7 +74,7 @@ class _Calls:
         """TRL's chunked losses call the backbone, whose last norm belongs to the root."""
         if not (self.in_forward or self.generating):
             self._start_forward(kwargs)
-            getattr(self.root, _EMPTY_FORWARD)()  # The first group to run becomes FSDP2's root.
+            getattr(self.root, _EMPTY_FORWARD)(0)  # The first group to run becomes FSDP2's root.
             self.root.unshard()
 
     def generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from shardq._compat import attention_internals
 from shardq.nn import chunked_attention as chunked
 from shardq.nn.precision import autocast_off, compute_dtype
-from shardq.nn.samples import PLANNED_LENGTHS, Samples
+from shardq.nn.samples import Samples, is_worth_a_plan
 
 # torch's fused kernels take no wider heads, or are several times slower on them than products.
 _WIDEST_FUSED = 256
@@ -61,7 +61,7 @@ def attend(
         heads[2] = F.pad(heads[2], (0, size - value_size))
     length = samples.length if sinks is None and not scores.window else None
     with autocast_off(query.device.type):
-        if fused and length and not (flash and length % PLANNED_LENGTHS):
+        if fused and length and (not flash or is_worth_a_plan(length)):
             output = _whole(heads, length, scores.scale, flash)
         elif fused and sinks is None and not flash:
             output = chunked.masked(heads, samples, scores)

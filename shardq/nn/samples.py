@@ -15,8 +15,14 @@ _FEWEST_OFFSETS = 32
 _LEAST_LONGEST = 2048
 _COUNTS_AN_OCTAVE = 16
 _SMALLEST_STEP, _LARGEST_STEP = 128, 512
-# cuDNN's attention for whole rows is the fastest, but pauses to plan for each new length.
-PLANNED_LENGTHS = 256
+
+
+def is_worth_a_plan(length: int) -> bool:
+    """cuDNN's attention for whole rows is the fastest, but pauses to plan for each new length.
+
+    That pays for lengths that come again, and for those whose attention takes far longer.
+    """
+    return length % 256 == 0 or length > 32768
 
 
 class Samples(NamedTuple):

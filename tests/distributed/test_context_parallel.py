@@ -277,7 +277,7 @@ def test_vision_wrappers_and_other_heads(name, world, shared_path):
     if name not in ("gemma3", "gemma4", "qwen3_vl"):  # Their images need whole rows.
         batches.append(families.batch_of(name, world.device))
     for inputs in batches:
-        assert_alike(split, whole, [inputs])
+        assert_alike(split, pairs.stock_twin(whole), [inputs])
 
 
 @pytest.mark.parametrize("name", ["llama", *map(slow_on_cpu, QUICK[:4])])
@@ -288,7 +288,10 @@ def test_with_mixed_precision_and_offloaded_weights(name, world, shared_path):
         "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda"),
     }
     split, whole = (load(shared_path, name, n, fsdp_options=options) for n in (world.size, 1))
-    assert_alike(split, shardq.optimize_(whole), [pairs.batch(world.device, "packed")], bound=0.02)
+    # Rounded up for graphs, only one of the two batches would be long enough for fla's kernels.
+    shardq.optimize_(whole, compile=False)
+    for inputs in (pairs.batch(world.device, "packed"), one_row(world.device, 131)):
+        assert_alike(split, whole, [inputs], bound=0.02)
 
 
 def test_the_snippet_in_the_docs_runs(world, shared_path, tokens_computed):
@@ -455,7 +458,9 @@ def test_what_cannot_be_split_is_refused_on_every_rank(world, shared_path):
         shardq.from_pretrained(shared_path / "gpt2", context_parallel=world.size)
 
 
-def test_trainers_are_refused_before_the_first_step(world, shared_path):
+def test_trainers_are_refused_before_the_first_step(world, shared_path, monkeypatch):
+    if world.device.type == "cuda":  # accelerate takes it for the card, which ranks may share.
+        monkeypatch.setenv("LOCAL_RANK", str(world.device.index))
     trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
     with _world.together():
         if world.rank == 0:

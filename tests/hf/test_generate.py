@@ -55,12 +55,20 @@ def steps(monkeypatch):
 @pytest.fixture
 def replays(monkeypatch):
     """Graphs, or a tape in their place. Each replay adds to the list."""
-    count = []
+    count, real = [], engine.recorder_for
 
-    real = engine.recorder_for
+    def tape(device):
+        for module, names in (
+            (reference, ("attention", "delta_rule")),
+            (grouped, ("product", "narrow", "chosen_product")),
+        ):
+            for name in names:
+                whole = partial(replaying.as_one_kernel, getattr(module, name))
+                monkeypatch.setattr(module, name, whole)
+        return replaying.TapeRecorder(device)
 
     def recorder_for(like):
-        recorder = real(like) or replaying.TapeRecorder(like.device)
+        recorder = real(like) or tape(like.device)
         record = recorder.record
 
         def counted(function):
@@ -74,14 +82,6 @@ def replays(monkeypatch):
         return SimpleNamespace(rehearse=recorder.rehearse, record=counted)
 
     monkeypatch.setattr(engine, "recorder_for", recorder_for)
-    for module, names in (
-        (reference, ("attention", "delta_rule")),
-        (grouped, ("product", "narrow", "chosen_product")),
-    ):
-        for name in names:
-            monkeypatch.setattr(
-                module, name, partial(replaying.as_one_kernel, getattr(module, name))
-            )
     return count
 
 

@@ -63,10 +63,11 @@ def test_each_family_equals_transformers(name, device, monkeypatch):
     )
     run(ours, batch(device))
     heads.clear()
+    reports = "Moe" in str(stock) and "router_logits" in stock.can_record_outputs
     for group, kind in ((1, "left"), (24 * 32, "whole")):
         lower_limits(monkeypatch, group=group)
-        inputs = batch(device, kind) | {"output_router_logits": "Moe" in str(stock) or None}
-        assert_alike(ours, stock, {k: v for k, v in inputs.items() if v is not None})
+        inputs = batch(device, kind) | ({"output_router_logits": True} if reports else {})
+        assert_alike(ours, stock, inputs)
     with torch.no_grad():
         assert relative_error(ours(**inputs).logits, stock(**inputs).logits) < 1e-4
     assert 1 in heads and max(heads) <= 2
@@ -74,7 +75,8 @@ def test_each_family_equals_transformers(name, device, monkeypatch):
 
 @pytest.mark.parametrize("activations", ["recompute", "offload"])
 def test_tiles_compute_no_product_more_often(activations, device, monkeypatch, products):
-    ours, _ = pair(device, settings={"activations": activations}, intermediate_size=192)
+    settings = {"activations": activations, "compile": False}  # Graphs would round the count up.
+    ours, _ = pair(device, settings=settings, intermediate_size=192)
     run(ours, batch(device))
     products.clear()
     run(ours, batch(device))
@@ -163,7 +165,7 @@ def test_live_memory_falls_to_what_the_plan_counts(monkeypatch):
 
 
 def test_the_real_limit_is_where_tiles_begin(device, products):
-    ours, stock = pair(device, num_hidden_layers=1)
+    ours, stock = pair(device, settings={"compile": False}, num_hidden_layers=1)
     ids = torch.randint(3, 101, (sizes.LONG_TOKENS // 32 + 1, 32), device=device)
     assert_alike(ours, stock, {"input_ids": ids, "labels": ids})
     assert {10933, 10934} < {tokens for tokens, *_ in products}

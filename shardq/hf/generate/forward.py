@@ -33,11 +33,17 @@ _NEEDED_HOOKS = ("shardq.parallel.precision", "shardq.hf.optimize.experts", "sha
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Afterwards each module has its own mode again, which `train` would not give it."""
-    with ExitStack() as undo:
-        for module in (module for module in model.modules() if module.training):
-            undo.callback(setattr, module, "training", True)
-            module.training = False
+    training = [module for module in model.modules() if module.training]
+
+    def set_mode(mode: bool) -> None:
+        for module in training:  # `nn.Module`'s own `__setattr__` is slow for thousands.
+            object.__setattr__(module, "training", mode)
+
+    set_mode(False)
+    try:
         yield
+    finally:
+        set_mode(True)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from shardq.hf.families.table import Family
 from shardq.hf.optimize.split import OwnTokens
 from shardq.nn.block.context import Context, Output
 from shardq.nn.block.spec import Attention, Block, DeltaRule, Weights
-from shardq.nn.samples import PLANNED_LENGTHS, Unpadding
+from shardq.nn.samples import Unpadding, is_worth_a_plan
 
 
 class NeedsMask(Exception):
@@ -45,7 +45,7 @@ class Batch:
         if real is not None and padded:
             masked_out = _read_padding(real, scored, attention_name(config), family)
             computed, starts = real | masked_out, masked_out | (real & (real.cumsum(1) == 1))
-        has_usual_size = not padded and shape[1] % PLANNED_LENGTHS == 0
+        has_usual_size = not padded and is_worth_a_plan(shape[1])
         self.whole = Unpadding(computed, starts, rounds and not has_usual_size, device)
         self.tokens: Unpadding | OwnTokens = self.whole  # Those that this rank computes.
         self.dropped = ~computed if padded else None

@@ -1,4 +1,4 @@
-"""The rule that picks the fused matmul's launch settings; tuned on an H200."""
+"""The rule that picks the fused matmul's launch settings; tuned on an H100 and an H200."""
 
 from __future__ import annotations
 
@@ -45,13 +45,17 @@ def card_of(device: torch.device) -> Card:
     return card_with(gpu.multi_processor_count, gpu.major, gpu.shared_memory_per_block_optin)
 
 
-def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int, height: int = 64) -> Tile:
-    """Split the columns until each processor has about two programs."""
-    programs, splits = ceil_div(rows, height), 1
-    most = min(4, columns // (2 * depth))
-    while programs * splits * height < 96 * card.processors and 2 * splits <= most:
+def _wide(card: Card, rows: int, columns: int, tokens: int, depth: int, turns: int = 1) -> Tile:
+    """For `turns` tiles of tokens. Split the columns until a processor has about two programs."""
+    programs, splits = ceil_div(rows, 64) * turns, 1
+    most = min(8, columns // (2 * depth))
+    while programs * splits < 1.5 * card.processors and 2 * splits <= most:
         splits *= 2
-    return Tile(False, tokens, height, depth, splits, height // 16, stages=3 if depth > 64 else 4)
+    # At 128 tokens a processor holds two programs, or three shallow ones. Fill the last wave.
+    waves = [ceil_div(programs * splits, n * card.processors) * n for n in (2, 3)]
+    if tokens == 128 and waves[1] < waves[0]:
+        depth = 64
+    return Tile(False, tokens, 64, depth, splits, warps=4, stages=3 if depth > 64 else 4)
 
 
 def tiles_for(card: Card, rows: int, fmt: RowFormat) -> list[tuple[int, Tile]]:
@@ -66,8 +70,9 @@ def tiles_for(card: Card, rows: int, fmt: RowFormat) -> list[tuple[int, Tile]]:
         if small:
             tiles[128] = tiles[32]._replace(splits=1)
         else:
-            tiles = {n: _wide(card, rows, columns, n, min(depth, 128)) for n in (16, 32, 64)}
-            tiles |= {n: _wide(card, rows, columns, n, 64, 128) for n in (128, 256)}
+            depth = min(depth, 128)
+            tiles = {n: _wide(card, rows, columns, n, depth) for n in (16, 32, 64, 128)}
+            tiles[256] = _wide(card, rows, columns, 128, depth, turns=2)
     if fmt.block_size >= RUN:  # the narrow kernel has one scale for a run
         narrow = Tile(True, 8, 16, 256 if columns > 512 else 128, splits=1, warps=4, stages=2)
         tiles |= {1: narrow._replace(tokens=1), 32 if small else 8: narrow}
