@@ -24,7 +24,12 @@ from benchmarks.report import Report, default_device, parser
 from benchmarks.step import write_random_model
 from benchmarks.workers import Worker, answered
 
-RIVALS = {"unsloth": "Unsloth", "bf16": "Batched"}
+# Each one's class and environment. Outside its trainers, Unsloth uses CUDA graphs only if asked.
+RIVALS = {
+    "unsloth": ("Unsloth", {}),
+    "unsloth-graphs": ("Unsloth", {"UNSLOTH_DECODE_CUDA_GRAPHS": "1"}),
+    "bf16": ("Batched", {}),
+}
 # A call captures its graphs within this many tokens.
 _FEW = 16
 
@@ -158,15 +163,15 @@ class Batched(Generator):
 
 def compare(args: Any, shape: str, folder: Path, report: Report) -> None:
     """One library at a time, since each sizes its cache from the free memory."""
-    makers = {name: RIVALS[name] for name in args.rivals} | {"shardq": "Shardq"}
+    makers = {name: RIVALS[name] for name in args.rivals} | {"shardq": ("Shardq", {})}
     source, where = folder if args.rivals else shape, {"shape": shape}
     workers = {
-        library: Worker(f"benchmarks.generate:{maker}", source).ask("ready")
-        for library, maker in makers.items()
+        library: Worker(f"benchmarks.generate:{maker}", source, **variables).ask("ready")
+        for library, (maker, variables) in makers.items()
     }
     if args.rivals:
         write_random_model(shape, folder)
-    unsloth: dict[int, dict[str, float]] = {}
+    unsloth: dict[int, dict[str, float]] = {}  # Its best times for each number of sequences.
     for library, worker in answered(workers, report, args.timeout).items():
         with report.attempt(f"{shape}, {library}"):
             seconds = worker.ask("first_call", args.context).answer(args.timeout)
@@ -174,8 +179,9 @@ def compare(args: Any, shape: str, folder: Path, report: Report) -> None:
             counts = [n for n in args.sequences if library == "shardq" or n in args.compared]
             for count in counts:
                 facts = worker.ask("steady", count, args.context, args.tokens).answer(args.timeout)
-                if library == "unsloth":
-                    unsloth[count] = facts
+                if library.startswith("unsloth"):
+                    best = unsloth.get(count, facts)
+                    unsloth[count] = {clock: min(best[clock], facts[clock]) for clock in facts}
                 elif theirs := unsloth.get(count):
                     facts |= {
                         f"Unsloth's / {clock}": theirs[clock] / facts[clock] for clock in facts

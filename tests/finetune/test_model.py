@@ -157,7 +157,7 @@ def test_memory_options_change_nothing(llama, device, flags):
 
 def test_offloading_frees_the_blocks_inputs(llama, device):
     def alive(*flags):
-        model, _ = load(llama, device, *flags)
+        model, _ = load(llama, device, "--no-compile", *flags)  # Graphs take a rounded-up copy.
         storages = []
         model.module.get_base_model().model.layers[0].register_forward_pre_hook(
             lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))

@@ -113,7 +113,10 @@ def choose_all_experts(router):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow_on_cpu(torch.float16)])
 @pytest.mark.parametrize("name", [*QUICK[:4], *map(slow_on_cpu, list(CONFIGS)[4:])])
-def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, name, dtype):
+def test_16_bits_are_as_close_to_float32_as_the_stock_model(device, monkeypatch, name, dtype):
+    # A value that rounding tips over a clamp loses its whole gradient, as a tipped router would.
+    unclamped = {"swiglu_limit": 1e3} if name == "gpt_oss" else {}
+    monkeypatch.setitem(CONFIGS, name, CONFIGS[name] | unclamped)
     ours, stock = family_pair(device, name, dtype=dtype)
     for module in (*ours.modules(), *stock.modules()):
         choose_all_experts(module)

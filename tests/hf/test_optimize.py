@@ -423,6 +423,8 @@ def test_an_adapter_that_starts_at_a_marker_is_recomputed(device, kind):
 
 
 def test_prompt_tuning_that_reads_the_logits_gets_them(device, saved):
-    config = CPTConfig(cpt_token_ids=[3, 4, 5], task_type="CAUSAL_LM")
+    config = CPTConfig(
+        cpt_token_ids=[3, 4, 5], cpt_tokens_type_mask=[1, 2, 4], task_type="CAUSAL_LM"
+    )
     models = [get_peft_model(tiny.loaded_whole(saved(), device), config) for _ in range(2)]
     assert_alike(shardq.optimize_(models[0]), models[1], batch(device))
