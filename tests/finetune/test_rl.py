@@ -182,7 +182,8 @@ def test_a_stopped_run_goes_on_as_an_unbroken_one(flags, reference, tmp_path, mo
             assert main(words) == 128 + signal.SIGTERM
         assert (tmp_path / f"checkpoints/step-{step:06}").exists()
     assert main(launches[2]) == 0
-    assert_same_run(tmp_path, reference, exactly=True)
+    # On a GPU, even two unbroken runs differ in their last bits. The rollouts must still be equal.
+    assert_same_run(tmp_path, reference, exactly=not torch.cuda.is_available())
 
 
 @pytest.mark.parametrize(

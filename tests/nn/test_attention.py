@@ -75,3 +75,13 @@ def test_torch_still_takes_the_arguments_of_flash_attention():
     output, lse = internals.flash_forward(heads, *settings)
     grads = internals.flash_backward(output, (*heads, output, lse), *settings)
     assert [grad.shape for grad in grads] == [output.shape] * 3
+
+
+@pytest.mark.parametrize(("length", "whole"), [(512, True), (513, False), (40001, True)])
+def test_only_usual_and_long_rows_are_worth_cudnns_plan(monkeypatch, length, whole):
+    heads, starts = torch.zeros(length, 1, 8), torch.arange(length) == 0
+    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
+    monkeypatch.setattr(attention, "_whole", lambda *_: heads + 1)
+    monkeypatch.setattr(attention._Attend, "apply", lambda *_: heads)
+    output = attend(heads, heads, heads, samples_of(starts, heads.device), Scores(1.0))
+    assert bool(output.all()) == whole
