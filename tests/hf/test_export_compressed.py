@@ -1,6 +1,7 @@
 """compressed-tensors exports, loaded by stock transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def test_layers_that_vllm_joins_are_packed_or_dense_together(saved, tmp_path, de
 )
 def test_merged_is_close_to_the_dense_merge(family, table, saved, tmp_path, device):
     model = trained(saved(family), table)
-    shardq.export(model, tmp_path / "dense", "merged-original" if table == "nf4" else "merged")
+    shardq.export(model, tmp_path / "dense", "merged" if table == "nvfp4" else "merged-original")
     shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
     errors = [
         calibrated.logit_error(each, tmp_path / "dense", device)
@@ -132,6 +133,27 @@ def test_merged_is_close_to_the_dense_merge(family, table, saved, tmp_path, devi
     if table != "nvfp4":  # transformers runs FP4 only in bfloat16.
         ours = shardq.from_pretrained(tmp_path / "out")
         assert_same_weights(stock(tmp_path / "out", device), ours)
+
+
+@pytest.mark.parametrize("start", ["dense files", "4-bit files", "lost files"])
+def test_a_served_base_is_merged_from_the_best_weights_at_hand(start, saved, tmp_path, recwarn):
+    folder = shutil.copytree(saved(), tmp_path / "base")
+    if start == "4-bit files":
+        shardq.export(shardq.from_pretrained(folder, table="int4"), tmp_path / "int4", FORMAT)
+        folder = tmp_path / "int4"
+    lora = tiny.lora(target_modules=["q_proj"])
+    model = tiny.perturb_(shardq.from_pretrained(folder, peft_config=lora, table="int4"))
+    if start == "lost files":
+        shutil.rmtree(folder)
+    shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
+    assert any("own codes" in str(each.message) for each in recwarn) == (start == "lost files")
+    before, after = (
+        tree.base_state(each)
+        for each in (tree.base_model(model), shardq.from_pretrained(tmp_path / "out"))
+    )
+    keys = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
+    same = [torch.equal(before[key].dequantize(), after[key].dequantize()) for key in keys]
+    assert same == [False, start != "dense files"]
 
 
 def test_refusals(saved, tmp_path):

@@ -140,7 +140,7 @@ def test_rows_that_are_not_whole_blocks_are_dense(tmp_path):
 )
 def test_merged_is_close_to_the_dense_merge(name, table, tmp_path, device):
     model = trained(llama_cpp.save(tmp_path / "base", name), table)
-    shardq.export(model, tmp_path / "dense", "merged-original" if table == "nf4" else "merged")
+    shardq.export(model, tmp_path / "dense", "merged-original")
     dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)
     out, before = tmp_path / "out", tiny.contents(model)
     out.mkdir()
@@ -151,10 +151,7 @@ def test_merged_is_close_to_the_dense_merge(name, table, tmp_path, device):
     assert {file.name for file in out.iterdir()} == {"model.gguf", "Modelfile"}
     assert "ADAPTER" not in (out / "Modelfile").read_text()
     exported = llama_cpp.logits(out, decoded=True)[1].to(device)
-    if table == "nf4":
-        untuned = AutoModelForCausalLM.from_pretrained(tmp_path / "base").to(device)
-    else:
-        untuned = shardq.from_pretrained(tmp_path / "base", table=table)
+    untuned = AutoModelForCausalLM.from_pretrained(tmp_path / "base").to(device)
     rounded = shardq.from_pretrained(tmp_path / "dense", table=table.replace("nf4", "iq4_nl"))
     with torch.no_grad():
         tuned, untuned, rounded = (

@@ -5,16 +5,19 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from torch import Tensor
 
+from shardq import _world
 from shardq._exports import EXACT_TABLES
 from shardq.hf import tree
 from shardq.hf.adapters import lora_weights
 from shardq.hf.exports import merging, rounding
-from shardq.hf.exports.original import Original
+from shardq.hf.exports.original import Original, folder_of
 from shardq.hf.formats import served
+from shardq.hf.load.as_stored import source_format
 from shardq.parallel import shards
 from shardq.quantize.batches import Batch
 from shardq.quantize.convert import is_inputs_first
@@ -25,8 +28,8 @@ from shardq.tensor.packing import Packing
 class Tables:
     """`held` has the table and the block size of each weight that can be written packed.
 
-    A base in one of the format's tables keeps its bytes, or takes the adapter into them. Any other
-    is quantized from its original weights plus the adapter, which only a merged format may do.
+    A base in one of the format's tables keeps its bytes. A merged format quantizes the original
+    weights plus the adapter. Such a base can do without those, and take the adapter into its codes.
     """
 
     def __init__(self, base: Any, format: str, keys: Iterable[str]) -> None:
@@ -37,7 +40,7 @@ class Tables:
         state = {key: shards.local(tensor) for key, tensor in tree.base_state(base).items()}
         self.packed = {key: t for key, t in state.items() if isinstance(t, NF4Tensor)}
         own = {key: served.table_of(weight.row_format) for key, weight in self.packed.items()}
-        self._original = None
+        self._original: Original | None = None
         if own and not set(own.values()) & set(tables):
             if not self.merges:
                 first = next(iter(self.packed.values())).row_format
@@ -62,6 +65,7 @@ class Tables:
                     self.held[key] = tables[0], packing.block_size
             elif (table := own[key]) in tables and served.in_whole_blocks(weight, inputs_first):
                 self.held[key] = str(table), weight.block_size
+                self._packings[key] = cast(Packing, Packing.of(weight))
 
     def commonest(self) -> tuple[str, int] | None:
         return next((kind for kind, _ in Counter(self.held.values()).most_common(1)), None)
@@ -72,13 +76,34 @@ class Tables:
         """As `merging.gathered`. The weights `unmerged` stay without the adapter in any case."""
         base, state = self._base, tree.base_state(self._base)
         replaced = {key: state[key] for key in unmerged}
-        if batches is not None and self._original:
+        original = None if batches is None else self._original or self._unrounded_original()
+        if batches is not None and original:
             packings = {key: self._packings[key] for key in self.held}
-            replaced = rounding.quantize(base, packings, batches, self._original)
+            replaced = rounding.quantize(base, packings, batches, original)
         elif batches is not None:
             replaced = rounding.update(base, self.held, batches)
         untie = merge and merging.ends_differ(base)
-        return merging.gathered(base, merge, untie, replaced, self._original)
+        return merging.gathered(base, merge, untie, replaced, original)
+
+    def _unrounded_original(self) -> Original | None:
+        """For a base in the format's own table, if it is the better start. A collective."""
+        folder, original = folder_of(self._base), None
+        # NVFP4's layers share tensor scales, which quantizing them one by one would lose.
+        suits = not any(self.packed[key].row_format.has_tensor_scale for key in self.held)
+        suits = suits and not (folder and source_format(folder))
+        if suits:
+            with suppress(FileNotFoundError, ValueError):
+                original = Original(self._base, f"merged-{self._name}")
+        found = original is not None
+        if all(_world.gather(found) if shards.reshard(self._base) else [found]):
+            return original
+        if suits:
+            warnings.warn(
+                "The adapter is rounded into the base's own codes, which keeps less of its gain: "
+                "the original weights are not on this disk, or the base no longer equals them.",
+                stacklevel=1,
+            )
+        return None
 
     def warn_of_dense(self, keys: list[str]) -> None:
         if keys:
