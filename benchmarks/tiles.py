@@ -28,8 +28,9 @@ DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1024, 4096)]
 # For the tokens of a tile: rows, warps, depth and stages.
 _FEW = [(64, 4, 128, 3), (64, 4, 256, 3), (128, 8, 128, 3), (128, 4, 128, 3)]
-_MANY = [(64, 4, 64, 4), (64, 4, 128, 3), (128, 8, 64, 4), (128, 4, 64, 3), (256, 8, 64, 3)]
-WIDE = {16: _FEW, 32: _FEW, 64: [*_FEW, (64, 4, 64, 4)], 128: _MANY, 256: _MANY[:3:2]}
+_SHALLOW = [(64, 4, 64, 4), (128, 8, 64, 4)]
+_MANY = [*_SHALLOW, (64, 4, 128, 3), (128, 4, 64, 3), (256, 8, 64, 3)]
+WIDE = {16: _FEW, 32: _FEW, 64: [*_FEW, (64, 4, 64, 4)], 128: _MANY, 256: _SHALLOW}
 
 # Triton's cache keys depend on which kernel is hashed first, and must match the workers'.
 hash((narrow_kernel, wide_kernel))
