@@ -40,6 +40,7 @@ def packed_values(folder):
         ("merged-gguf", "nf4", "gpt_oss"),
         ("merged-compressed-tensors", "nf4", "llama tied"),
         ("merged-compressed-tensors", "int4", "llama tied"),
+        ("merged-compressed-tensors", "nvfp4", "mixtral"),
     ],
 )
 def test_ranks_write_what_one_process_does(format, table, name, world, shared_path):

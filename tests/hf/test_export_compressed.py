@@ -60,6 +60,16 @@ def test_the_base_is_written_exactly(family, table, saved, tmp_path, device):
         torch.testing.assert_close(*pair, rtol=1e-6 * (table == "nvfp4"), atol=0)
 
 
+def test_a_merge_leaves_one_tensor_scale_to_layers_that_vllm_joins(tmp_path, recwarn):
+    folder, prefix = tiny.save(tmp_path / "base"), "model.layers.0.self_attn"
+    tiny.edit_weights(folder, lambda stored: stored[f"{prefix}.k_proj.weight"].mul_(16))
+    model = trained(folder, "nvfp4")
+    shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
+    stored = load_file(tmp_path / "out" / "model.safetensors")
+    assert len({float(stored[f"{prefix}.{x}_proj.weight_global_scale"]) for x in "qkvo"}) == 1
+    assert not [each for each in recwarn if "tensor scale" in str(each.message)]
+
+
 def test_layers_that_vllm_joins_share_a_tensor_scale(tmp_path, device):
     folder, prefix = tiny.save(tmp_path / "base", dtype=torch.bfloat16), "model.layers.0.self_attn"
     tiny.edit_weights(folder, lambda stored: stored[f"{prefix}.k_proj.weight"].mul_(16))
@@ -120,7 +130,7 @@ def test_layers_that_vllm_joins_are_packed_or_dense_together(saved, tmp_path, de
 )
 def test_merged_is_close_to_the_dense_merge(family, table, saved, tmp_path, device):
     model = trained(saved(family), table)
-    shardq.export(model, tmp_path / "dense", "merged" if table == "nvfp4" else "merged-original")
+    shardq.export(model, tmp_path / "dense", "merged-original")
     shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
     errors = [
         calibrated.logit_error(each, tmp_path / "dense", device)

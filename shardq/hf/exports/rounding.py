@@ -15,6 +15,7 @@ from shardq.hf import calibration, tree
 from shardq.hf.exports import merging
 from shardq.hf.exports.original import Original
 from shardq.parallel import shards
+from shardq.quantize import tensor_scales
 from shardq.quantize.batches import Batch
 from shardq.tensor.nf4 import NF4Tensor, encode_like
 from shardq.tensor.packing import Packing, repack_
@@ -55,11 +56,13 @@ def quantize(
                 if shard.numel():
                     shard.packed.copy_(encode_like(rows.to(device), shard).packed)
                 del blank[key]
+        tensor_scales.share_({key: copies[key] for key in keys if key in copies}, sharded)
         return tensors
 
     calibration.recode_shards_(base, tree.blank_copy(base), copies, read_and_round, batches, device)
     for key in list(blank):
         read_and_round([key])
+    tensor_scales.share_(copies, sharded)
     return copies
 
 

@@ -88,9 +88,7 @@ class Tables:
     def _unrounded_original(self) -> Original | None:
         """For a base in the format's own table, if it is the better start. A collective."""
         folder, original = folder_of(self._base), None
-        # NVFP4's layers share tensor scales, which quantizing them one by one would lose.
-        suits = not any(self.packed[key].row_format.has_tensor_scale for key in self.held)
-        suits = suits and not (folder and source_format(folder))
+        suits = not (folder and source_format(folder))  # 4-bit files hold nothing finer.
         if suits:
             with suppress(FileNotFoundError, ValueError):
                 original = Original(self._base, f"merged-{self._name}")

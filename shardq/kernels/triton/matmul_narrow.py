@@ -151,7 +151,10 @@ def narrow_kernel(
         offset = scale
         if OFFSETS_AT:
             offset = pair_of(offset_in(load_word(start + OFFSETS_AT + block // 4), block), dtype)
-        w = decode_words(words, planes, (scale, offset), (scale, offset), OFFSETS_AT, dtype)
+        second = scale
+        if BLOCK == 16:  # NVFP4's runs have two blocks, whose scales lie in one word.
+            second = _scales(scale_words, block + 1, group, GROUP_BLOCKS, SCALE_TYPE, dtype)
+        w = decode_words(words, planes, (scale, offset), (second, offset), OFFSETS_AT, dtype)
         # Axes: chunk, octet, warp, row, run, pair of words, word, byte, nibble. A thread holds a
         # run. In this order, each instruction's inputs are in adjacent registers as loaded.
         w = tl.reshape(w, (chunks, octets, WARPS, 8, 4, 2, 2, 4, 2))
