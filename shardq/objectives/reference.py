@@ -39,7 +39,10 @@ class Snapshot:
             self._set(current)
 
     def _set(self, values: list[Tensor]) -> None:
-        for shard, value in zip(self._trained_shards(), values, strict=True):
+        trained = self._trained_shards()
+        if any(shard.is_pinned() for shard in trained):
+            torch.cuda.synchronize()  # FSDP2's copies of offloaded shards may still be queued.
+        for shard, value in zip(trained, values, strict=True):
             shard.copy_(value, non_blocking=True)
 
     def _trained_shards(self) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import torch.distributed as dist
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardq import _world, export
 from shardq.finetune.run.step import Stepper
 from shardq.finetune.setup import data
+from shardq.objectives.reference import Snapshot
 from shardq.parallel import shards
 from tests.data.test_preferences import turn
 from tests.finetune import tiny
@@ -114,3 +116,21 @@ def test_the_reference_rounds_as_the_model_does(llama, device, tmp_path, flags):
     logged = stepper.train(sequences, 1e-3, 1)
     assert logged["chosen_reward"] == logged["rejected_reward"] == 0
     assert stepper.train(sequences, 1e-3, 2)["margin"] > 0
+
+
+@pytest.mark.gpu
+def test_the_reference_waits_for_copies_of_offloaded_shards(device):
+    layer = torch.nn.Linear(64, 64, bias=False)
+    layer.weight = torch.nn.Parameter(torch.zeros(64, 64, pin_memory=True))
+    reference, seen = Snapshot(layer), torch.empty(2, 64, 64, device=device)
+    layer.weight.data.fill_(1)
+
+    def copy_late(index):
+        torch.cuda._sleep(200_000_000)
+        seen[index].copy_(layer.weight.data, non_blocking=True)
+
+    with torch.no_grad():
+        copy_late(1)
+        with reference():
+            copy_late(0)
+    assert seen.mean((1, 2)).tolist() == [0, 1]
