@@ -38,6 +38,8 @@ class CudaRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        if len(self._alive) >= _STREAMS:
+            gc.collect()  # A model has cycles, so dropping it does not free its stream at once.
         # Destroying a graph can free its stream's cuBLAS workspace, so models share no stream.
         taken = {other._stream for other in self._alive}
         streams = (torch.cuda.Stream(device) for _ in range(_STREAMS))

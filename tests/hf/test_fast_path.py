@@ -1,6 +1,7 @@
 """The one block against each family's own code in transformers."""
 
 import copy
+import inspect
 import re
 import warnings
 from contextlib import ExitStack
@@ -199,8 +200,12 @@ def double(module, args, output):
 
 
 @pytest.mark.parametrize("name", [*QUICK[1:5], *map(slow_on_cpu, QUICK[5:])])
-def test_a_hook_anywhere_in_a_block_runs(device, name):
+def test_a_hook_anywhere_in_a_block_runs(device, monkeypatch, name):
     models = family_pair(device, name)
+    # A hooked block is transformers' own, and must keep from fla as the stock twin does.
+    code = inspect.getmodule(models[0].get_base_model())
+    for key, function in inspect.getmembers(code, inspect.isfunction):
+        monkeypatch.setattr(code, key, inspect.unwrap(function))
     layers = [model.get_base_model().model.layers[0] for model in models]
     paths = [path for path, module in layers[0].named_modules() if "lora" not in path]
     with pytest.warns(UserWarning, match="off its fast path: .*it has a hook"):

@@ -26,7 +26,7 @@ from tests.hf import replaying
 from tests.hf.generating import PROMPTS, assert_greedy_and_right, assert_right, prompts_of
 from tests.hf.pairs import assert_alike, batch, build, pair, wrapped_pair
 from tests.hf.table import CONFIGS
-from tests.hf.test_fast_path import ALL, WRAPPED, family_pair
+from tests.hf.test_fast_path import ALL, WRAPPED, choose_all_experts, family_pair
 from tests.test_grouped import needs_variable_loops
 
 pytestmark = pytest.mark.filterwarnings("error:shardq")
@@ -97,6 +97,8 @@ def test_every_family_gives_the_stock_tokens(device, monkeypatch, name):
 def test_replayed_steps_give_the_same(device, replays, name):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     ours, stock = family_pair(device, name, dtype=dtype)
+    for module in (*ours.modules(), *stock.modules()) if dtype == torch.bfloat16 else ():
+        choose_all_experts(module)
     limits = [12, 7, 12]
     replies = complete(ours, PROMPTS[:3], Sampling(1, stop_tokens=()), limits=limits)
     assert [len(reply.tokens) for reply in replies] == limits

@@ -246,6 +246,18 @@ def test_a_failed_capture_leaves_cuda_as_it_was(device, replays, monkeypatch, fa
 
 
 @pytest.mark.gpu
+def test_dropped_models_give_their_streams_back(device):
+    gc.disable()
+    try:
+        for _ in range(40):
+            recorder = capture.CudaRecorder(device)
+            recorder.cycle = recorder
+    finally:
+        gc.enable()
+    assert len(capture.CudaRecorder._alive) < 32
+
+
+@pytest.mark.gpu
 def test_a_models_graphs_outlive_anothers(device, replays):
     first, second = warmed(device), warmed(device)
     for models in (first, second):

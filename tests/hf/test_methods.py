@@ -1,5 +1,6 @@
 """Every method of PEFT and every option of LoRA, on 4-bit weights and through `export`."""
 
+import copy
 import warnings
 
 import pytest
@@ -64,7 +65,9 @@ def test_exports_are_complete_or_refused(name, folder, tmp_path, device):
     model = adapted(shardq.from_pretrained(folder), name)
     expected = logits(model, device, name)
     shardq.export(model, tmp_path / "ours")
-    model.save_pretrained(tmp_path / "peft", save_embedding_layers=False)
+    # A learned prompt is computed as it is saved, which `export` does on the host.
+    twin = copy.deepcopy(model).cpu() if model.active_peft_config.is_prompt_learning else model
+    twin.save_pretrained(tmp_path / "peft", save_embedding_layers=False)
     files = (load_file(tmp_path / each / "adapter_model.safetensors") for each in ("ours", "peft"))
     torch.testing.assert_close(*files, rtol=0, atol=0)
     again = PeftModel.from_pretrained(shardq.from_pretrained(folder), tmp_path / "ours")
@@ -83,6 +86,7 @@ def test_exports_are_complete_or_refused(name, folder, tmp_path, device):
     torch.testing.assert_close(logits(merged.to(device), device, name), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.skipif("PACA" not in methods.NAMES, reason="this PEFT has no PaCA")
 def test_a_method_that_writes_into_the_base_is_refused(folder):
     with pytest.raises(ValueError, match="PaCA writes into"):
         adapted(shardq.from_pretrained(folder), "PACA")
