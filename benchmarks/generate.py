@@ -55,6 +55,7 @@ class Generator:
             attention_mask=mask,
             max_new_tokens=tokens,
             do_sample=False,
+            use_cache=True,
             eos_token_id=None,
             streamer=clock,
         )

@@ -4,7 +4,8 @@
     python -m benchmarks.long --count         # bytes for each token, counted on a CPU
     python -m benchmarks.long --shape tiny    # a smoke test, on any device
 
-Only three blocks run. A tensor of the other blocks' weights and optimizer state lies beside them.
+The shortest sample runs through the whole model. Otherwise only three blocks run, and a tensor of
+the other blocks' weights and optimizer state lies beside them.
 Attention takes minutes on the longest samples. `--rows` cuts a batch into so many, which take the
 same memory. A simulated rank copies what it would send, so its time says nothing about a network.
 """
@@ -53,11 +54,13 @@ def without_tiles() -> Any:
 
 
 class Rank(Loop):
-    """A few blocks of `config`, as the first of `ranks` that share each batch."""
+    """A few blocks of `config`, or all, as the first of `ranks` that share each batch."""
 
-    def __init__(self, config: Any, ranks: int) -> None:
+    def __init__(self, config: Any, ranks: int, whole: bool = False) -> None:
         device, self.blocks, self.sent = default_device(), config.num_hidden_layers, 0
-        config.num_hidden_layers = self.running = min(self.blocks, _BLOCKS)
+        config.num_hidden_layers = self.running = (
+            self.blocks if whole else min(self.blocks, _BLOCKS)
+        )
         self.ranks = ranks
         mesh = models.simulated_world(ranks, device) if ranks > 1 else None
         settings: Any = {"mesh": mesh, "context_parallel": ranks, "dtype": torch.bfloat16}
@@ -123,11 +126,12 @@ def narrowed(config: Any) -> Any:
     return config
 
 
-def _ask(config: Any, ranks: int, timeout: float, *call: Any) -> dict[str, Any]:
+def _ask(config: Any, ranks: int, timeout: float, *call: Any, whole: bool = False) -> Any:
     worker = Worker(
         "benchmarks.long:Rank",
         config,
         ranks,
+        whole,
         **({"CUDA_VISIBLE_DEVICES": ""} if call[0] == "count" else {}),
     )
     try:
@@ -150,7 +154,8 @@ def measure(args: Any, report: Report) -> None:
     config, shorter = models.config_of(args.shape), 8192 if "tiny" in args.shape else 1
     for (ranks, tokens, gib), rows in zip(_TARGETS, args.rows, strict=True):
         with report.attempt(f"{tokens} tokens on {ranks} ranks"):
-            facts = _ask(config, ranks, args.timeout, "peak", tokens, rows, gib, shorter)
+            call, whole = ("peak", tokens, rows, gib, shorter), tokens == _TARGETS[0][1]
+            facts = _ask(config, ranks, args.timeout, *call, whole=whole)
             case = {"ranks": ranks, "tokens": tokens // shorter, "rows": rows, "cap": gib}
             report.add("Memory", case | facts)
     alone = None

@@ -2,7 +2,7 @@
 
     python -m benchmarks.rl_step                    # needs a GPU of 80 GB, and 16 GB of disk
     python -m benchmarks.rl_step --shape tiny --prompts 2 --generations 4 --max-new-tokens 16
-    python -m benchmarks.rl_step --shape qwen3-8b --setups shardq --gib 23    # on a 24 GB card
+    python -m benchmarks.rl_step --shape qwen3-8b --alone --gib 23    # on a 24 GB card
 
 All load the same random model in 4 bits with a rank 16 adapter. Some of its tokens end a reply, so
 lengths are mixed; compare the set-ups' mean lengths before their times. No set-up uses vLLM.
@@ -18,9 +18,11 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -48,7 +50,7 @@ def write_inputs(args: Namespace, folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
-    write_random_model(args.shape, folder)
+    write_random_model(args.shape, folder, weights=not args.alone)
     size, random = AutoConfig.from_pretrained(folder).vocab_size, np.random.default_rng(0)
     # So many tokens end a reply that one is expected within 0.4 of the longest.
     first_stop = size - max(round(size / (0.4 * args.max_new_tokens)), 1)
@@ -88,6 +90,15 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def _made_in_place(folder: str, device: Any, seed: int, adapter: None, **keywords: Any) -> Any:
+    from transformers import AutoConfig
+
+    from benchmarks.simulated import fill_randomly
+    from shardq.hf.load.build import build
+
+    return fill_randomly(build(AutoConfig.from_pretrained(folder), **keywords), device)
+
+
 class Command:
     def __init__(self, folder: Path, flags: str) -> None:
         self._folder, self._flags = folder, flags
@@ -104,8 +115,10 @@ class Command:
         flags += f" --reward {rl_rewards.__file__}:arbitrary --batch-size {args.prompts}"
         flags += f" --generations {args.generations} --max-new-tokens {args.max_new_tokens}"
         flags += f" --steps {1 + args.steps} --lr {_RATE} --eval-size 0 --sample-tokens 0"
-        if main(f"{flags} --dtype bf16 {self._flags}".split()):
-            raise RuntimeError("the command failed")
+        in_place = mock.patch("shardq.finetune.setup.model.from_pretrained", _made_in_place)
+        with in_place if args.alone else nullcontext():
+            if main(f"{flags} --dtype bf16 {self._flags}".split()):
+                raise RuntimeError("the command failed")
         steps = read_metrics(out)[1:]
         return {
             "s": statistics.mean(step["tokens"] / step["tokens_per_second"] for step in steps),
@@ -214,11 +227,16 @@ def main() -> None:
     cli.add_argument("--prompt-tokens", type=int, default=128, help="at most")
     cli.add_argument("--max-new-tokens", type=int, default=512)
     cli.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    cli.add_argument(
+        "--alone", action="store_true", help="the command, with no files or early stops"
+    )
     cli.add_argument("--steps", type=int, default=3, help="timed steps")
     cli.add_argument("--gib", type=float, help="a cap on the GPU's memory")
     cli.add_argument("--timeout", type=float, default=1200, help="seconds for each set-up")
     args = cli.parse_args()
     report, rivals = Report("rl_step", args.out), []
+    if args.alone:
+        args.setups = ["shardq"]
     if "Unsloth" in args.setups and not find_spec("unsloth"):
         args.setups.remove("Unsloth")
         report.notes.append("Unsloth is not installed, and was not run.")

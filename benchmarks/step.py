@@ -57,7 +57,7 @@ _PADDED_STEPS = 16
 _CARD_GIB = 23.0
 
 
-def write_random_model(shape: str, folder: Path) -> None:
+def write_random_model(shape: str, folder: Path, weights: bool = True) -> None:
     """The rivals load only from files. The config comes last: they wait for it."""
     from safetensors.torch import save_file
     from tokenizers import Tokenizer
@@ -68,6 +68,7 @@ def write_random_model(shape: str, folder: Path) -> None:
 
     folder.mkdir(exist_ok=True)
     config = models.config_of(shape)
+    config.use_cache = True  # As released. Without it, a rival reads all the text for each token.
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tied = set(model.all_tied_weights_keys)
@@ -79,7 +80,8 @@ def write_random_model(shape: str, folder: Path) -> None:
         return (values if "norm" in name or "scalar" in name else values.normal_(std=0.02)).cpu()
 
     def write(file: str) -> None:
-        save_file({n: draw(n) for n in files if files[n] == file}, folder / file, {"format": "pt"})
+        tensors = {name: draw(name) for name in files if weights and files[name] == file}
+        save_file(tensors, folder / file, {"format": "pt"})
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, set(files.values())))
