@@ -156,7 +156,7 @@ def test_a_served_base_is_merged_from_the_best_weights_at_hand(start, saved, tmp
     if start == "lost files":
         shutil.rmtree(folder)
     shardq.export(model, tmp_path / "out", f"merged-{FORMAT}", calibration=calibrated.batches())
-    assert any("own codes" in str(each.message) for each in recwarn) == (start == "lost files")
+    assert any("own codes" in str(each.message) for each in recwarn) == (start != "dense files")
     before, after = (
         tree.base_state(each)
         for each in (tree.base_model(model), shardq.from_pretrained(tmp_path / "out"))

@@ -95,12 +95,13 @@ class Tables:
         found = original is not None
         if all(_world.gather(found) if shards.reshard(self._base) else [found]):
             return original
-        if suits:
-            warnings.warn(
-                "The adapter is rounded into the base's own codes, which keeps less of its gain: "
-                "the original weights are not on this disk, or the base no longer equals them.",
-                stacklevel=1,
-            )
+        cause = "the original weights are not on this disk, or the base no longer equals them"
+        warnings.warn(
+            "The adapter is rounded into the base's own codes, which can lose much of its gain: "
+            f"{cause if suits else 'the base was published in 4 bits'}. "
+            f"format={self._name!r} keeps the base and the adapter apart, and loses nothing.",
+            stacklevel=1,
+        )
         return None
 
     def warn_of_dense(self, keys: list[str]) -> None:
