@@ -32,7 +32,12 @@ def loss_of(model: Any, windows: torch.Tensor) -> float:
 def stock(folder: str, format: str) -> Any:
     options = {"gguf_file": "model.gguf"} if format.endswith("gguf") else {}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
-    return model.to(default_device())
+    # compressed-tensors decodes in the first forward, and FP4 always into bf16.
+    with torch.no_grad(), torch.autocast(default_device().type, torch.bfloat16):
+        model.to(default_device())(torch.zeros(1, 1, dtype=torch.long, device=model.device))
+    for weight in filter(torch.is_floating_point, model.parameters()):
+        weight.data = weight.data.float()
+    return model
 
 
 def train_(model: Any, samples: torch.Tensor, args: Any) -> None:
@@ -50,6 +55,7 @@ def main() -> None:
     cli.add_argument("--tables", nargs="*", default=["nf4", "int4"])
     cli.add_argument("--formats", nargs="*", default=FORMATS)
     cli.add_argument("--targets", nargs="*", help="the layers to adapt; by default all")
+    cli.add_argument("--from-4-bits", action="store_true", help="with no original weights at hand")
     cli.add_argument("--lr", type=float, default=5e-4)
     for name, count in {"steps": 32, "length": 256, "held-out": 8}.items():
         cli.add_argument(f"--{name}", type=int, default=count)
@@ -61,8 +67,12 @@ def main() -> None:
     held_out = texts.windows(tokenizer, parts["held out"], args.held_out, args.length)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=args.targets or "all-linear")
 
+    published = tempfile.TemporaryDirectory()
     for table in args.tables:
         base = shardq.from_pretrained(args.model, dtype=torch.float32, table=table)
+        if args.from_4_bits:
+            shardq.export(base, files := f"{published.name}/{table}", "compressed-tensors")
+            base = shardq.from_pretrained(files, dtype=torch.float32)
         with tempfile.TemporaryDirectory() as folder:
             shardq.export(base, folder, "merged")  # The same values train faster dense on a CPU.
             torch.manual_seed(0)
@@ -81,6 +91,7 @@ def main() -> None:
             row = {"table": table, "format": format, "before": before, "with the adapter": after}
             row |= {"exported": loss, "share of the gain": (before - loss) / (before - after)}
             report.add("Held-out loss", row)
+    published.cleanup()
     report.finish()
 
 
