@@ -236,6 +236,11 @@ def fsdp_plans(module: nn.Module, kind: type) -> list[tuple[int, bool]]:
         return []
 
 
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on it, or on a module around it."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
 def reduces_gradients(model: nn.Module) -> bool:
     """False after FSDP2's `set_requires_gradient_sync(False)`, which has no getter."""
     states = (m._get_fsdp_state() for m in model.modules() if hasattr(m, "_get_fsdp_state"))  # type: ignore[operator]

@@ -91,11 +91,6 @@ def only_asks_for_gradients(hook: Any) -> bool:
     return getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
 
-def syncs_generation(model: Any) -> bool:
-    """Whether its `generate`, by default, waits for every rank of the world at each token."""
-    return bool(getattr(model, "_is_fsdp_managed_module", False))
-
-
 def use_torch_functions(layer: Any) -> None:
     """Keep this one layer from kernel libraries, which transformers may also give CPU tensors."""
     forward = inspect.unwrap(type(layer).forward)

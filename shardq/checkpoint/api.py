@@ -108,6 +108,8 @@ def load_checkpoint(
             moments, optimizer_dict = optimizer_state.allocate(
                 optimizer, state.name_of, record["optimizer"], stored
             )
+    if any(local_part(tensor.detach()).is_pinned() for tensor in state.tensors.values()):
+        torch.cuda.synchronize()  # FSDP2's copies of offloaded shards may still be queued.
     _check_base({name: t for name, t in frozen.items() if name not in to_reread}, record)
     if to_reread:
         with on_every_rank():

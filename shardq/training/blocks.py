@@ -142,7 +142,8 @@ class BlockRunner:
             # Neither all-to-alls nor tiles are recorded.
             wanted = wanted and isinstance(context.samples, Samples) and not tiled
             if self.graphs is not None and wanted and not (called or is_measuring):
-                call, is_gathered = Call(*arguments), self.gathers.unit_bytes > 0
+                call = Call(*arguments)
+                is_gathered = torch_internals.is_under_fsdp(self.blocks[index])
                 output = self.graphs.run(index, call, keeps, is_gathered, self._headroom.fits)
             if output is None and keeps:
                 output = run(*arguments)

@@ -47,9 +47,7 @@ class Gathers:
     def prepare(self) -> None:
         """Drop what a forward with no backward holds, and prefetch once the blocks are sharded."""
         if self._held:  # An optimizer may have changed the shards since.
-            for unit in self._held:
-                unit.reshard()
-            self._held_over = 0
+            self._reshard()
             self.release()
         if self._mesh is not None or not isinstance(self._blocks[0], FSDPModule):
             return
@@ -104,7 +102,15 @@ class Gathers:
 
     def release(self) -> None:
         """Back to the usual rules, so that evaluation and generation hold nothing."""
+        # The caller may have turned the reduction on between forward and backward.
+        if self._held and self._held_over and torch_internals.reduces_gradients(self._held[0]):
+            self._reshard()
         for unit in self._held:
             unit.set_reshard_after_forward(True, recurse=False)
             unit.set_reshard_after_backward(True, recurse=False)
         self._held = []
+
+    def _reshard(self) -> None:
+        for unit in self._held:
+            unit.reshard()
+        self._held_over = 0

@@ -20,7 +20,7 @@ from tests import selection
 RANK = int(os.environ.get("RANK", "0"))
 WHOLE_MODEL_FILES = {"test_hf_sharded.py", "test_optimize.py", "test_replicas.py"}
 # About when weights are gathered, and not how they are cut, so two ranks are enough.
-SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_follows", "test_a_forward_with_no_backward")
+SCHEDULING_TESTS = ("test_graphs_follow", "test_auto_")
 # Without a GPU or --slow, other numbers of ranks than two run only the tests whose ids match,
 # and those that turn out to need them: see tests/selection.py.
 QUICK_ON_CPU = {

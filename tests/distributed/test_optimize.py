@@ -58,11 +58,13 @@ def inputs(rank, device, micro=0):
     return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
 
 
-def assert_step_alike(model, expected, world, passes=1):
+def assert_step_alike(model, expected, world, passes=1, switches_late=False):
     for micro in range(passes):
-        model.set_requires_gradient_sync(micro == passes - 1)
+        if not switches_late:
+            model.set_requires_gradient_sync(micro == passes - 1)
         output = model(**inputs(world.rank, world.device, micro), num_items_in_batch=10)
         assert output.logits is None
+        model.set_requires_gradient_sync(micro == passes - 1)
         output.loss.backward()
         for rank in range(world.size):
             expected(**inputs(rank, world.device, micro), num_items_in_batch=10).loss.backward()
@@ -117,6 +119,22 @@ def test_graphs_follow_the_gathered_weights(folder, world, monkeypatch, replicat
     assert len(replays) == 4 * 2 * LAYERS
 
 
+@pytest.mark.parametrize("units", ["the root alone", slow_on_cpu("compiled blocks")])
+def test_graphs_follow_weights_that_other_modules_gather(folder, world, monkeypatch, units):
+    replays, models = replaying.count_replays(monkeypatch, world.device), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(tiny.perturb_(alone(folder, world, tiny.lora())))
+    shardq.optimize_(models[0], activations="recompute")
+    layers = models[0].get_base_model().model.layers
+    for index in range(LAYERS) if units == "compiled blocks" else ():
+        layers[index] = fully_shard(torch.compile(layers[index], backend="eager"), mesh=world.mesh)
+    fully_shard(models[0], mesh=world.mesh, reshard_after_forward=True)
+    for _ in range(6):
+        assert_step_alike(*models, world)
+    assert replays
+
+
 @pytest.mark.slow_on_cpu
 def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, monkeypatch):
     if world.size == 1:
@@ -143,14 +161,18 @@ def test_auto_follows_the_fullest_rank_and_gathers_once_a_step(folder, world, mo
     assert step(-1e9) == (0, recomputing)
 
 
-def test_a_forward_with_no_backward_leaves_no_stale_weights(folder, world, monkeypatch):
+@pytest.mark.parametrize("last", ["a forward with no backward", "a switch after the forward"])
+def test_auto_leaves_no_stale_weights(folder, world, monkeypatch, last):
     readings = iter(range(0, 10**9, 100))
     gauge = SimpleNamespace(allocated=lambda: next(readings), peak=int, usable=lambda: 1e12)
     monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
     model, expected = load(folder, world, tiny.lora(), False, compile=False)
     trained = [[p for p in m.parameters() if p.requires_grad] for m in (model, expected)]
     assert_step_alike(model, expected, world)
-    model(**inputs(world.rank, world.device))
+    if last == "a forward with no backward":
+        model(**inputs(world.rank, world.device))
+    else:
+        assert_step_alike(model, expected, world, passes=2, switches_late=True)
     assert optimized_parts(model).runners[0].kept == LAYERS
     for parameter in (*trained[0], *trained[1]):  # As an optimizer would.
         shards.local(parameter).mul_(2)

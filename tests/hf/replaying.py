@@ -81,6 +81,9 @@ def count_replays(monkeypatch, device):
 
     def counted(own, tensors):
         loads.append(load(own, tensors))
+        if own.addresses:  # A tape would follow weights that have moved, and a graph would not.
+            weights = map(recording._plain, tensors[own.input_count :])
+            assert tuple(weight.data_ptr() for weight in weights) == own.addresses
         if isinstance(own.pool.recorder, TapeRecorder):  # As graphs that share a pool may do.
             for later in made.get(own.pool, [])[own.number + 1 :]:
                 for activation in later.activations if later.resident else ():
@@ -88,8 +91,10 @@ def count_replays(monkeypatch, device):
 
     made, record = {}, recording.Recording.__init__
 
-    def noted(own, call, pool, *modes):
-        record(own, call, pool, *modes)
+    def noted(own, call, pool, keeps, resident, in_place):
+        own.addresses = None
+        record(own, call, pool, keeps, resident, in_place)
+        own.addresses = in_place and call.addresses()
         made.setdefault(pool, []).append(own)
 
     monkeypatch.setattr(recording.Recording, "load", counted)

@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardq._compat import module_internals, transformers_internals
+from shardq._compat import module_internals, torch_internals
 from shardq.generation.sampler import Sampling
 from shardq.generation.scheduler import Sample, samples_of
 from shardq.hf.generate.engine import Engine, engine_for, warn_of_transformers
@@ -93,7 +93,7 @@ def _generate(engine: Engine, base: Any, stock: Any, given: dict[str, Any]) -> T
             samples = samples_of([tuple(row[-count:]) for row, count in rows], settings)
     # transformers' code would wait for all ranks, replicas too, so they have to choose alike.
     synced = given.get("synced_gpus")
-    synced = transformers_internals.syncs_generation(base) if synced is None else synced
+    synced = torch_internals.is_under_fsdp(base) if synced is None else synced
     if not engine.serves(engine.obstacle(samples) or reason, synced):
         return None
     if settings.temperature:  # So that `torch.manual_seed` decides the draws.
