@@ -292,3 +292,11 @@ def test_mistakes_are_named(run, shardq, tmp_path):
     assert "a.txt: no such file" in shardq("eval", run, "--data", tmp_path / "a.txt", status=1)
     shutil.copy(run / "run.json", tmp_path)
     assert "has no adapter yet" in shardq("chat", tmp_path, status=1)
+    assert "needs held-out data" in shardq("chat", tmp_path / "best", status=1)
+
+
+def test_the_card_names_the_table_of_a_4_bit_checkpoint(flags, shardq, tmp_path):
+    base, short = tmp_path / "first/compressed-tensors", [*flags, "--steps", "1"]
+    shardq(*short, "--table", "int4", "--export", base.name, "--out", base.parent)
+    shardq(*short, "--model", base, "--out", tmp_path / "next")
+    assert "4-bit table: `int4`" in (tmp_path / "next/adapter/README.md").read_text()

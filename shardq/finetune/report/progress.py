@@ -22,7 +22,7 @@ from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.record import held_out_score
 from shardq.finetune.settings.share import DataShare
 from shardq.finetune.setup import memory
-from shardq.finetune.setup.model import Model
+from shardq.finetune.setup.model import Model, tables_of
 from shardq.kernels.ops import backend
 from shardq.tensor import NF4Tensor
 
@@ -40,8 +40,7 @@ def summarize(model: Model, options: Options, steps: int) -> None:
     packed_bytes = sum(shard.packed.nbytes for shard in packed)
     dense_bytes = sum(shard.nbytes for shard in shards if not isinstance(shard, NF4Tensor))
     bits = 8 * packed_bytes / max(sum(shard.numel() for shard in packed), 1)
-    names = {shard.row_format.served_as or shard.row_format.table for shard in packed}
-    tables = " or ".join(sorted(names)).upper() or "4-bit"
+    tables = " or ".join(tables_of(model.module)).upper() or "4-bit"
     trained = sum(p.numel() for p in parameters if p.requires_grad)
     ranks, gpu = _world.size(), model.device.type == "cuda"
     world = f"{ranks} rank{'s' * (ranks > 1)} on {model.device.type}, backend {dist.get_backend()}"

@@ -21,6 +21,7 @@ from shardq.finetune.settings.options import Options
 from shardq.finetune.settings.record import held_out_score
 from shardq.finetune.settings.repeat import REPEAT, config_text, file_text
 from shardq.finetune.setup import calibration
+from shardq.finetune.setup.model import tables_of
 from shardq.hf import export
 from shardq.hf.exports import api
 
@@ -97,7 +98,7 @@ class Outputs:
         facts = {
             "Base model": f"`{without_folders(self.options.model)}`",
             "Its revision": self.base.revision and f"`{self.base.revision}`",
-            "4-bit table": f"`{self.options.table}`"
+            "4-bit table": " or ".join(f"`{table}`" for table in tables_of(self.module))
             + ", calibrated" * bool(self.options.calibrate),
             "Data fingerprint": f"`{self.folder.record.settings['data']}`",
             "Step": step,

@@ -23,6 +23,7 @@ from shardq.hf.optimize import token_rows
 from shardq.hf.optimize.api import optimize_, optimized_parts
 from shardq.nn.loss import Logits, PerToken, token_log_probs
 from shardq.parallel import shards
+from shardq.tensor import NF4Tensor
 
 _PROBE_TOKENS = 4
 
@@ -35,6 +36,13 @@ def load_module(options: Options, config: Any, device: torch.device) -> Any:
     keywords = build_options(options, config, device)
     keywords["adapter"] = options.adapter
     return from_pretrained(options.model, device=device, seed=options.seed, **keywords)
+
+
+def tables_of(module: nn.Module) -> list[str]:
+    """Those that its weights have: a 4-bit checkpoint keeps its own, whatever --table says."""
+    own = map(shards.local, module.parameters())
+    formats = (shard.row_format for shard in own if isinstance(shard, NF4Tensor))
+    return sorted({fmt.served_as or fmt.table for fmt in formats})
 
 
 def _droppers(module: nn.Module) -> list[nn.Module]:

@@ -113,7 +113,8 @@ def find(request: Request, device: torch.device) -> Trained:
             values = {name: value for name, value in values.items() if name not in replaced}
         values |= record.settings if record else {}
         values |= {n: v for n, v in request.given.items() if n in SETTINGS and n != "out"}
-        options = base.choose(build(values | {"adapter": adapter}), check_data=False)
+        options = build(values | {"adapter": adapter}, {"adapter": "ADAPTER"})
+        options = base.choose(options, check_data=False)
         if record:
             revision = None if "model" in request.given else record.revision
             options = replace(options, first_version=record.first_version, revision=revision)
@@ -127,6 +128,11 @@ def find(request: Request, device: torch.device) -> Trained:
 def _adapter_in(source: str) -> str:
     """A run's folder stands for its last adapter, or for its best if it has not finished."""
     folder = Path(source)
+    if not folder.exists() and folder.name == BEST and (folder.parent / RECORD).exists():
+        raise FileNotFoundError(
+            f"the run in {folder.parent} has no {BEST}/, which needs held-out data and an "
+            f"evaluation; give {folder.parent} itself, or train with --eval-size"
+        )
     if not folder.exists() and base.may_be_on_hub(source, is_data=False):
         return source
     if not folder.exists():
