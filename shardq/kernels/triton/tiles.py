@@ -73,7 +73,9 @@ def tiles_for(card: Card, rows: int, fmt: RowFormat) -> list[tuple[int, Tile]]:
             depth = min(depth, 128)
             tiles = {n: _wide(card, rows, columns, n, depth) for n in (16, 32, 64, 128)}
             tiles[256] = _wide(card, rows, columns, 128, 64, turns=2)
-    if fmt.block_size >= RUN or fmt.has_tensor_scale:  # The narrow kernel reads one word of scales.
+    # The narrow kernel reads one word of scales, which holds two of NVFP4's. With those it spills
+    # registers on data-centre Blackwell, and wherever it has to divide them.
+    if fmt.block_size >= RUN or (fmt.scale_type == "e4m3" and not card.tensor_memory):
         narrow = Tile(True, 8, 16, 256 if columns > 512 else 128, splits=1, warps=4, stages=2)
         tiles |= {1: narrow._replace(tokens=1), 32 if small else 8: narrow}
     return sorted(tiles.items())
