@@ -100,6 +100,14 @@ def test_vllm_gets_whole_merged_weights(how, fsdp, folder, device):
     assert torch.equal(tiny.logits(model, device), logits)
 
 
+@pytest.mark.parametrize("how", ["late", "replicated", "sharded"])
+def test_vllm_gets_the_whole_adapter(how, folder, device):
+    model = adapted(folder, how)
+    logits = tiny.logits(model, device)
+    served = weight_sync.adapter_logits(model, folder, folder.parent / "sent", device)
+    torch.testing.assert_close(served, logits, rtol=0, atol=1e-4)
+
+
 def test_a_sharded_adapter_merges_as_a_whole_one_does(folder, device):
     model = adapted(folder, "sharded")
     expected = get_peft_model(tiny.loaded_whole(folder, device), tiny.lora())

@@ -127,6 +127,16 @@ def test_vllm_gets_dense_merged_weights(family, options, saved, device):
     )
 
 
+def test_vllm_gets_experts_that_transformers_loaded(saved, device):
+    options = {"quantization_config": shardq.NF4Config(), "device_map": device}
+    base = AutoModelForCausalLM.from_pretrained(saved("mixtral"), **options)
+    model = tiny.perturb_(get_peft_model(base, tiny.lora()))
+    expected = tiny.logits(model, device)
+    torch.testing.assert_close(
+        weight_sync.logits(model, saved("mixtral"), device), expected, rtol=0, atol=1e-4
+    )
+
+
 def test_vllm_is_not_sent_tables_that_are_no_longer_tied(saved, device):
     model = shardq.from_pretrained(
         saved("qwen2"), peft_config=tiny.lora(target_modules=["lm_head"])
