@@ -17,6 +17,7 @@ from shardq._compat.torch_internals import local_part
 from shardq.checkpoint import fingerprint, folder, optimizer_state, packings, tensors, values
 from shardq.checkpoint.errors import CheckpointError, on_every_rank, some
 from shardq.checkpoint.model_state import ModelState
+from shardq.tensor.fsdp import wait_for_uploads
 from shardq.tensor.nf4 import NF4Tensor
 from shardq.tensor.packing import check_cuts, repack_
 
@@ -108,8 +109,7 @@ def load_checkpoint(
             moments, optimizer_dict = optimizer_state.allocate(
                 optimizer, state.name_of, record["optimizer"], stored
             )
-    if any(local_part(tensor.detach()).is_pinned() for tensor in state.tensors.values()):
-        torch.cuda.synchronize()  # FSDP2's copies of offloaded shards may still be queued.
+    wait_for_uploads(state.tensors.values())
     _check_base({name: t for name, t in frozen.items() if name not in to_reread}, record)
     if to_reread:
         with on_every_rank():

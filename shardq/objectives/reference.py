@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardq.parallel import shards
+from shardq.tensor.fsdp import wait_for_uploads
 
 # Gives a context in which the model computes as the reference does.
 Reference = Callable[[], AbstractContextManager[None]]
@@ -40,8 +41,7 @@ class Snapshot:
 
     def _set(self, values: list[Tensor]) -> None:
         trained = self._trained_shards()
-        if any(shard.is_pinned() for shard in trained):
-            torch.cuda.synchronize()  # FSDP2's copies of offloaded shards may still be queued.
+        wait_for_uploads(trained)
         for shard, value in zip(trained, values, strict=True):
             shard.copy_(value, non_blocking=True)
 

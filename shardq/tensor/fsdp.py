@@ -13,7 +13,7 @@ in the weights of the next forward. So a backward that gathers NF4 weights ends 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -27,6 +27,12 @@ from shardq.tensor.nf4 import FUNCTIONS, NF4Tensor, handles
 
 _checked: WeakSet[nn.Module] = WeakSet()
 _guarded_backward = -1
+
+
+def wait_for_uploads(shards: Iterable[Tensor]) -> None:
+    """Call before writing to shards: FSDP2's copies of offloaded ones may still be queued."""
+    if any(torch_internals.local_part(shard.detach()).is_pinned() for shard in shards):
+        torch.cuda.synchronize()
 
 
 def _check(shard: NF4Tensor, whole: Sequence[int], module: nn.Module) -> None:
