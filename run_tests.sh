@@ -33,5 +33,12 @@ export -f run_part
 # Parts run side by side where each can have several cores. The longest start first.
 lanes=$(($(getconf _NPROCESSORS_ONLN) / 8 + 1))
 [[ "$*" != *--record* ]] || lanes=1 # A part then reads what the earlier ones ran.
-printf '%s\n' unit ${WORLD_SIZES:-2 3 1 4} |
-    xargs -P "$lanes" -I @PART@ bash -c 'run_part "$@"' run_part @PART@ "$@"
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+if ! printf '%s\n' unit ${WORLD_SIZES:-2 3 1 4} |
+    xargs -P "$lanes" -I @PART@ bash -c 'run_part "$@"' run_part @PART@ "$@" | tee "$log"; then
+    # Later parts print enough to bury an earlier one's failure.
+    echo "Failed:"
+    grep -E '^\[\w+\] (FAILED|ERROR|=== rank [0-9]+ failed) ' "$log" || echo "No test was named: see above."
+    exit 1
+fi
