@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from shardq._compat import trl_internals
 from shardq.hf import tree
 from shardq.hf.config import NF4Config
-from shardq.hf.exports import merging
+from shardq.hf.exports import merging, original
 from shardq.parallel import shards
 from shardq.tensor.nf4 import NF4Tensor
 
@@ -40,6 +40,7 @@ def _fit(model: nn.Module, name: str, tuner: Any) -> None:
         vars(model)["named_parameters"] = partial(_named_parameters, model)
         for method in ("merge_adapter", "merge_and_unload"):
             vars(tuner)[method] = partial(_checked_merge, tuner, method)
+        vars(tuner)["unload"] = partial(_unload, tuner)
 
 
 def _check_method(config: Any, tuner: Any) -> None:
@@ -65,7 +66,16 @@ def _checked_merge(tuner: Any, method: str, *args: Any, **kwargs: Any) -> Any:
             "shardq.export(model, path, 'merged') on every rank, which writes a dense model and "
             "leaves this one as it is."
         )
-    return getattr(type(tuner), method)(tuner, *args, **kwargs)
+    result = getattr(type(tuner), method)(tuner, *args, **kwargs)
+    if method == "merge_and_unload":
+        vars(result)[original.EARLIER_MERGE] = True
+    return result
+
+
+def _unload(tuner: Any) -> Any:
+    if original.has_merged_layers(tuner):
+        vars(tuner.model)[original.EARLIER_MERGE] = True
+    return type(tuner).unload(tuner)
 
 
 def _named_parameters(model: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:

@@ -18,6 +18,8 @@ from shardq.tensor.nf4 import NF4Tensor
 
 # Marks a model whose embeddings or head came from an adapter's files, and so must go back there.
 OWN_ENDS = "_shardq_own_ends"
+# Marks a model that kept an adapter's update in its weights when the adapter was unloaded.
+EARLIER_MERGE = "_shardq_earlier_merge"
 
 # These starts of LoRA move a part of each weight into the adapter.
 _MOVING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -87,13 +89,19 @@ def _differ(stored: Tensor, packed: Any) -> bool:
     return bool(a @ b < _LEAST_COSINE * a.norm() * b.norm())
 
 
+def has_merged_layers(model: Any) -> bool:
+    return any(isinstance(module, BaseTunerLayer) and module.merged for module in model.modules())
+
+
 def _check_base_is_unchanged(base: Any, format: str) -> None:
     configs = getattr(base, "peft_config", {}).values()
     starts = (str(getattr(config, "init_lora_weights", "")).lower() for config in configs)
     if not any(map(tree.is_adapted, base.modules())):
         reason = "has no adapter, or one that was merged and unloaded"
-    elif any(isinstance(m, BaseTunerLayer) and m.merged for m in base.modules()):
+    elif has_merged_layers(base):
         reason = "has its adapter merged into the packed weights"
+    elif EARLIER_MERGE in vars(base):
+        reason = "has an earlier adapter merged into the packed weights"
     elif any(start.startswith(_MOVING_STARTS) for start in starts):
         reason = "has an adapter whose start changed the weights"
     else:
