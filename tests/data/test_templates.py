@@ -130,7 +130,7 @@ THINKING = without(r"^\s*(<think>)?\s*(</think>)?")
 DIFFERENCES = {
     r"qwen3(_v2|_instruct_2507_v2|_thinking_2507|_5_think|_6|_6_v2|_8_v2)?": THINKING,
     r"nemotron.*|glm(4_7|5|5_1)|lfm2_2_5_v3": THINKING,
-    r"qwen3_5_nothink|laguna(_v2)?": without(r"^\s*Full moon\.\s*</think>"),
+    r"qwen3_5_nothink|laguna(_v2)?|minicpmv4_7": without(r"^\s*Full moon\.\s*</think>"),
     r"phi(3|3_5|4_mini.*)": without("</s>$"),
     r"olmo3_instruct.*": without(r"(</s>|<\|im_end\|>)$"),
     r"gptoss": without(r"(?<=High\.)<\|end\|>$"),
