@@ -47,23 +47,23 @@ def test_a_packed_head_that_is_untied_starts_from_the_original(saved, tmp_path, 
     tiny.assert_same_logits(stock(tmp_path / "merged", device), expected, device)
 
 
-@pytest.mark.parametrize(
-    "calls", [["merge_and_unload"], ["merge_adapter", "unload"], ["unload"]], ids="+".join
-)
+@pytest.mark.parametrize("calls", [["merge_and_unload"], ["merge_adapter", "unload"]], ids="+".join)
 def test_an_earlier_merge_is_never_left_out(calls, saved, tmp_path, recwarn):
     first = trained(saved())
     for call in calls:
         base = getattr(first, call)()
     second = get_peft_model(base, tiny.lora())
-    if calls == ["unload"]:
-        shardq.export(second, tmp_path, "merged-original")
-        before, after = (load_file(f / "model.safetensors") for f in (saved(), tmp_path))
-        torch.testing.assert_close(after, before, rtol=0, atol=0)
-        return
     with pytest.raises(ValueError, match="earlier adapter merged"):
         shardq.export(second, tmp_path, "merged-original")
     with pytest.raises(ValueError, match="earlier adapter merged"):
         shardq.export(second, tmp_path, "merged-compressed-tensors", calibration=[tiny.TOKENS])
+
+
+def test_an_adapter_that_was_only_unloaded_leaves_the_original_of_use(saved, tmp_path):
+    second = get_peft_model(trained(saved()).unload(), tiny.lora())
+    shardq.export(second, tmp_path, "merged-original")
+    before, after = (load_file(f / "model.safetensors") for f in (saved(), tmp_path))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 def test_the_original_must_be_what_was_trained_on(tmp_path):

@@ -112,28 +112,24 @@ def test_both_resized_tables_are_kept_when_one_has_lora(folder, tmp_path, device
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "loader", "options"),
     [
-        ("llama", {"modules_to_save": ["lm_head"], "trainable_token_indices": [5]}),
-        ("mixtral", {}),
+        ("llama", "shardq", {"modules_to_save": ["lm_head"], "trainable_token_indices": [5]}),
+        ("mixtral", "shardq", {}),
+        ("mixtral", "transformers", {}),
     ],
 )
-def test_vllm_gets_dense_merged_weights(family, options, saved, device):
-    base = shardq.from_pretrained(saved(family))
+def test_vllm_gets_dense_merged_weights(family, loader, options, saved, device):
+    if loader == "shardq":
+        base = shardq.from_pretrained(saved(family))
+    else:
+        base = AutoModelForCausalLM.from_pretrained(
+            saved(family), quantization_config=shardq.NF4Config(), device_map=device
+        )
     model = tiny.perturb_(get_peft_model(base, tiny.lora(**options)))
     expected = tiny.logits(model, device)
     torch.testing.assert_close(
         weight_sync.logits(model, saved(family), device), expected, rtol=0, atol=1e-4
-    )
-
-
-def test_vllm_gets_experts_that_transformers_loaded(saved, device):
-    options = {"quantization_config": shardq.NF4Config(), "device_map": device}
-    base = AutoModelForCausalLM.from_pretrained(saved("mixtral"), **options)
-    model = tiny.perturb_(get_peft_model(base, tiny.lora()))
-    expected = tiny.logits(model, device)
-    torch.testing.assert_close(
-        weight_sync.logits(model, saved("mixtral"), device), expected, rtol=0, atol=1e-4
     )
 
 
