@@ -439,6 +439,18 @@ def test_moving_between_cpu_and_gpu(path, source, target, include_frozen):
 
 
 @pytest.mark.gpu
+def test_loading_waits_for_copies_of_offloaded_shards(path):
+    layer, seen = nn.Linear(64, 64, bias=False), torch.empty(64, 64, device="cuda")
+    layer.weight = nn.Parameter(torch.zeros(64, 64, pin_memory=True))
+    save_checkpoint(path, layer)
+    layer.weight.data.fill_(1)
+    torch.cuda._sleep(2_000_000_000)
+    seen.copy_(layer.weight.data, non_blocking=True)
+    load_checkpoint(path, layer)
+    assert (seen.mean().item(), layer.weight.mean().item()) == (1, 0)
+
+
+@pytest.mark.gpu
 def test_a_base_quantized_on_the_other_device_is_recognised(path):
     wide = {"widths": (WIDTH, 2048, 1024)}
     model = build(0, **wide)

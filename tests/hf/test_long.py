@@ -164,6 +164,27 @@ def test_live_memory_falls_to_what_the_plan_counts(monkeypatch):
     assert peak() < whole / 2
 
 
+@pytest.mark.parametrize("trained", [None, ["model.norm"]])
+def test_the_last_norm_needs_less_memory_than_a_block(trained, monkeypatch):
+    lower_limits(monkeypatch, tile=128, group=1 << 14)
+    cpu, ids = torch.device("cpu"), torch.randint(3, 101, (32, 32))
+    adapter = {"modules_to_save": trained}
+    ours, stock = pair(cpu, adapter=adapter, dtype=torch.bfloat16, num_hidden_layers=1)
+    peaks = []
+
+    def note_its_peak(norm, args):
+        live.peak = live.now
+        args[0].register_hook(lambda _: peaks.append(live.peak))
+
+    ours.get_base_model().model.norm.register_forward_pre_hook(note_its_peak)
+    with LiveBytes() as live:
+        hidden = ours.get_base_model().model(ids).last_hidden_state
+        hidden.sum().backward()
+    assert peaks[0] < 0.9 * live.peak
+    ours.zero_grad()
+    assert_alike(ours.float(), stock.float(), batch(cpu))
+
+
 def test_the_real_limit_is_where_tiles_begin(device, products):
     ours, stock = pair(device, settings={"compile": False}, num_hidden_layers=1)
     ids = torch.randint(3, 101, (sizes.LONG_TOKENS // 32 + 1, 32), device=device)

@@ -23,7 +23,7 @@ from shardq.hf.families.layers import COLLECTING_HOOKS, Reader, interference
 from shardq.hf.families.table import family_of
 from shardq.hf.optimize import probe, split
 from shardq.hf.optimize.batch import Batch, NeedsMask, is_asked
-from shardq.hf.optimize.calls import by_keyword, has_stock_forward
+from shardq.hf.optimize.calls import by_keyword, has_stock_forward, replace_forward
 from shardq.hf.optimize.experts import notes_of
 from shardq.hf.optimize.linears import Products
 from shardq.nn.block import sizes
@@ -57,6 +57,12 @@ class FastPath:
         self.context_mesh: Any = split.mesh_of(owner)
         self._unchecked, self._padding_is_read = _CHECKED_PASSES, False
         self.off = None if isinstance(found, set) else found or f"it has no entry for {kind} models"
+
+    def tile_last_norm_(self) -> None:
+        """It works in float32, so whole it would need more memory than a block in tiles."""
+        for norm in self.owner.norm.modules():  # PEFT may have wrapped it, with a copy.
+            if tree.plain_class(norm) in self._classes and has_stock_forward(norm):
+                replace_forward(norm, _norm_by_tiles)
 
     def summary(self) -> str:
         """What runs here as things stand, in a few words. It also warns, once for each reason."""
@@ -256,6 +262,14 @@ class FastPath:
                 own = [weights[name] for name in names]
                 if (peaks := self._products.peaks_for((index, names[0]), own, hidden)) is not None:
                     weights[f"{names[0]}.peaks"] = peaks
+
+
+def _norm_by_tiles(norm: Any, hidden: Tensor) -> Tensor:
+    forward = partial(type(norm).forward, norm)
+    tiles = 1 if torch.compiler.is_compiling() else sizes.tiles_for(hidden.shape[:-1].numel())
+    if tiles == 1:
+        return forward(hidden)
+    return torch.cat([forward(tile) for tile in hidden.chunk(tiles, -2)], -2)
 
 
 def _sees_the_mask(owner: nn.Module, layers: Sequence[nn.Module]) -> str | None:

@@ -59,6 +59,8 @@ class Stack:
             ):
                 wrapper.register_forward_pre_hook(_before_wrapper, with_kwargs=True)
         owner._shardq_stack = self
+        if self.fast_path and not self.fast_path.off:
+            self.fast_path.tile_last_norm_()
         for index, block in enumerate(self.runner.blocks):
             if not hasattr(block, "_shardq_place"):
                 block._shardq_forward = vars(block).get("forward")

@@ -13,8 +13,6 @@ LONG_TOKENS = 32768
 # Each tile decodes the weights again, which is about 1% of the time of so many tokens' products.
 TILE_TOKENS = 16384
 GROUP_VALUES = 1 << 27  # Of a group's queries.
-# The backward of transformers' last norm, in float32, holds as much as so many hidden states.
-_LAST_NORM = 9
 
 
 def tiles_for(tokens: int) -> int:
@@ -82,7 +80,7 @@ def working_values(spec: Block, tokens: int, ranks: int = 1) -> int:
     # The groups are copies. By the time of the tiles, the gradients of their inputs take that room.
     in_groups = tokens * sum(layer.outputs for layer in spec.mixer.projections)
     in_tiles = tokens * (width + mixed) + ceil_div(tokens, tiles) * (sizes.working - sizes.mixing)
-    return max(whole + max(in_groups, in_tiles), tokens * width * _LAST_NORM)
+    return whole + max(in_groups, in_tiles)
 
 
 def sent_values(spec: Block, tokens: int, ranks: int) -> int:
