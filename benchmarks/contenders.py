@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.report import default_device
 
@@ -212,7 +213,9 @@ class Shardq(Loop):
 
     probed_lengths = 65536, 98304  # In tiles.
 
-    def __init__(self, folder: Path, ranks: int = 1, table: str = "nf4") -> None:
+    def __init__(
+        self, folder: Path, ranks: int = 1, table: str = "nf4", whole_base: bool = False
+    ) -> None:
         import shardq
         from benchmarks import models
 
@@ -220,9 +223,12 @@ class Shardq(Loop):
             models.simulated_world(ranks, default_device())
         elif "RANK" in os.environ:
             torch.distributed.init_process_group()
-        lora = models.lora_config()
+        lora, mesh = models.lora_config(), None
+        if whole_base:
+            shape, names = (torch.distributed.get_world_size(), 1), ("replicate", "shard")
+            mesh = init_device_mesh(default_device().type, shape, mesh_dim_names=names)
         model = shardq.from_pretrained(
-            wait_for(folder), peft_config=lora, replicate_adapter=True, table=table
+            wait_for(folder), peft_config=lora, replicate_adapter=True, table=table, mesh=mesh
         )
         if ranks > 1:
             models.keep_gradients_local(model)

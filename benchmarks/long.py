@@ -13,6 +13,7 @@ same memory. A simulated rank copies what it would send, so its time says nothin
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,7 +35,12 @@ from shardq.parallel import shards
 
 _BLOCKS = 3
 # Ranks, tokens, and the GiB that a card has left beside CUDA's own context.
-_TARGETS = ((1, 160_000, 23), (1, 600_000, 78), (8, 1_000_000, 23), (8, 4_000_000, 78))
+_TARGETS = {
+    "160k": (1, 160_000, 23),
+    "600k": (1, 600_000, 78),
+    "1m": (8, 1_000_000, 23),
+    "4m": (8, 4_000_000, 78),
+}
 _TIMED_TOKENS = 65536
 # The counted model is this many times narrower, and its batches and tiles this many times shorter.
 _NARROWER, _SHORTER = 8, 64
@@ -90,9 +96,11 @@ class Rank(Loop):
         with shrunk(shorter):
             with self.exchanging():
                 self.prepare(Load(1, 64, "offload"))()
+            began = time.perf_counter()
             with self.exchanging():
                 loss = self.prepare(Load(rows, tokens // shorter // rows, "offload"))()
-        facts = {"loss": loss, "GB sent, all blocks": self._sent_by_all() / 1e9}
+        facts = {"loss": loss, "blocks": self.running, "s": time.perf_counter() - began}
+        facts["GB sent, all blocks"] = self._sent_by_all() / 1e9
         if torch.cuda.is_available():
             facts["GiB"] = torch.cuda.max_memory_allocated() / GIB
             facts["reserved GiB"] = torch.cuda.max_memory_reserved() / GIB
@@ -152,14 +160,17 @@ def count(args: Any, report: Report) -> None:
 
 def measure(args: Any, report: Report) -> None:
     config, shorter = models.config_of(args.shape), 8192 if "tiny" in args.shape else 1
-    for (ranks, tokens, gib), rows in zip(_TARGETS, args.rows, strict=True):
+    for name, rows in zip(_TARGETS, args.rows, strict=True):
+        if name not in args.cases:
+            continue
+        ranks, tokens, gib = _TARGETS[name]
         with report.attempt(f"{tokens} tokens on {ranks} ranks"):
-            call, whole = ("peak", tokens, rows, gib, shorter), tokens == _TARGETS[0][1]
+            call, whole = ("peak", tokens, rows, gib, shorter), name == "160k"
             facts = _ask(config, ranks, args.timeout, *call, whole=whole)
             case = {"ranks": ranks, "tokens": tokens // shorter, "rows": rows, "cap": gib}
             report.add("Memory", case | facts)
     alone = None
-    for ranks, tiled in ((1, True), (1, False), (8, True)):
+    for ranks, tiled in ((1, True), (1, False), (8, True)) if "time" in args.cases else ():
         with report.attempt(f"time on {ranks} ranks"):
             facts = _ask(config, ranks, args.timeout, "time", tiled, shorter)
             alone = alone or facts["ms"]
@@ -173,6 +184,8 @@ def main() -> None:
     cli = parser(__doc__)
     cli.add_argument("--shape", default="llama-3-8b", help="in benchmarks/models.py")
     cli.add_argument("--count", action="store_true")
+    cases = [*_TARGETS, "time"]
+    cli.add_argument("--cases", nargs="+", choices=cases, default=cases)
     cli.add_argument("--rows", nargs=4, type=int, default=[1] * 4, help="for each of the batches")
     cli.add_argument("--timeout", type=float, default=3600, help="seconds for each case")
     args = cli.parse_args()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
@@ -20,7 +21,7 @@ from benchmarks.contenders import GIB, Load
 
 class _Clock(TrainerCallback):
     def __init__(self, warmup: int) -> None:
-        self.warmup, self.ends = warmup, []
+        self.warmup, self.ends, self.sent = warmup, [], []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if torch.cuda.is_available():
@@ -28,6 +29,8 @@ class _Clock(TrainerCallback):
             if len(self.ends) < self.warmup:
                 torch.cuda.reset_peak_memory_stats()
         self.ends.append(time.perf_counter())
+        if torch.distributed.is_initialized():  # Ranks that share a card talk over loopback.
+            self.sent.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
 
 def measure(model: Any, folder: Path, load: Load, steps: int, warmup: int) -> dict[str, Any]:
@@ -45,6 +48,8 @@ def measure(model: Any, folder: Path, load: Load, steps: int, warmup: int) -> di
         loss = trainer.train().training_loss
     times = 1e3 * np.diff(clock.ends[warmup - 1 :])
     facts = {"loss": loss, "ms": statistics.mean(times), "spread ms": float(np.ptp(times))}
+    if clock.sent:
+        facts["MiB sent by all ranks"] = np.diff(clock.sent[warmup - 1 :]).mean() / 2**20
     if gpu:
         facts["GiB"] = torch.cuda.max_memory_allocated() / GIB
         facts["reserved GiB"] = torch.cuda.max_memory_reserved() / GIB

@@ -127,20 +127,29 @@ def _setups(shape: str, folder: Path, args: Any) -> dict[str, tuple[Worker, dict
     return setups
 
 
+def _two_ranks(folder: Path, args: Any) -> dict[str, Ranks]:
+    """Each library with its base sharded, and whole: Unsloth's FSDP2 mode keeps one that fits."""
+    setups = {}
+    for base, is_whole in (("sharded", False), ("whole", True)):
+        if args.rivals:
+            variables = {"UNSLOTH_FSDP2": "1", "UNSLOTH_FSDP2_REPLICATE_FROZEN": f"{is_whole:d}"}
+            ranks = Ranks("benchmarks.contenders:Unsloth", folder, "unsloth", **variables)
+            setups[f"unsloth on 2 ranks, base {base}"] = ranks
+        ranks = Ranks("benchmarks.contenders:Shardq", folder, 1, "nf4", is_whole)
+        setups[f"shardq on 2 ranks, base {base}"] = ranks
+    return setups
+
+
 def compare_steps(args: Any, folder: Path, report: Report) -> None:
     setups: dict[tuple[str, str], Any] = {}
     for shape in args.shape:
         for library, (worker, loads) in _setups(shape, folder / shape, args).items():
             first = replace(next(iter(loads.values())), trainer=False)
             setups[shape, library] = worker.ask("measure", first, 1, 1), loads
-    if shape := args.sharded:  # Unsloth shards only under a trainer.
-        pairs = {"shardq": Ranks("benchmarks.contenders:Shardq", folder / shape)}
-        if args.rivals:
-            maker, variables = "benchmarks.contenders:Unsloth", {"UNSLOTH_FSDP2": "1"}
-            pairs = {"unsloth": Ranks(maker, folder / shape, "unsloth", **variables), **pairs}
-        for library, ranks in pairs.items():
-            loads = {"SFTTrainer": LOADS["SFTTrainer"]}
-            setups[shape, f"{library}, FSDP2 on 2 ranks"] = ranks.ask("ready"), loads
+    if shape := args.sharded:
+        for library, ranks in _two_ranks(folder / shape, args).items():
+            loads = {"SFTTrainer": LOADS["SFTTrainer"]}  # Unsloth shards only under a trainer.
+            setups[shape, library] = ranks.ask("ready"), loads
     for shape in dict.fromkeys(shape for shape, _ in setups):
         write_random_model(shape, folder / shape)
     deadline = time.monotonic() + args.timeout
@@ -160,7 +169,7 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
                 counts = (_PADDED_STEPS, _PADDED_STEPS // 2) if load.padded else (args.steps, 4)
                 facts = worker.ask("measure", load, *counts).answer(args.timeout)
                 facts.pop("first step s", None)
-                key = shape, _as_a_rival_runs_it(load)
+                key = shape, _as_a_rival_runs_it(load), library.partition(" on ")[2]
                 if library.startswith("unsloth"):
                     unsloth[key] = min(unsloth.get(key, facts["ms"]), facts["ms"])
                 facts["speed / Unsloth"] = ratio(unsloth.get(key), facts["ms"])
@@ -192,7 +201,7 @@ def compare_lengths(args: Any, folder: Path, report: Report) -> None:
 
 def arguments() -> Any:
     cli = parser(__doc__)
-    cli.add_argument("--shape", nargs="+", default=["llama-3-8b"], help="in benchmarks/models.py")
+    cli.add_argument("--shape", nargs="*", default=["llama-3-8b"], help="in benchmarks/models.py")
     cli.add_argument("--ranks", type=int, default=8, help="of a simulated world, for Llama")
     cli.add_argument("--sharded", metavar="SHAPE", help="a shape to run on two NCCL ranks too")
     cli.add_argument("--table", nargs="+", choices=SERVED, default=(), help="to time beside NF4")
