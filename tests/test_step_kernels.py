@@ -64,6 +64,18 @@ def test_a_small_update_is_dithered_as_in_the_reference(device, dtype):
     assert torch.equal(outs[2], weight.dequantize())
 
 
+@pytest.mark.parametrize("scale", [1.0, -4.0])
+def test_each_update_is_rounded_by_its_own_size(device, dtype, scale):
+    weight = to_nf4(torch.randn(64, 192, device=device).to(dtype))
+    down, up = (2.0 ** torch.randint(-9, 1, s, device=device) for s in ((1, 192), (64, 1)))
+    up[7], up[9] = torch.nan, torch.inf  # A diverged adapter must show.
+    outs = torch.empty(2, 64, 192, dtype=dtype, device=device)
+    for kernels, out in zip((fast, reference), outs, strict=True):
+        kernels.decode_merged(weight.packed, weight.row_format, down, up, scale, out)
+    torch.testing.assert_close(*outs, rtol=0, atol=0, equal_nan=True)
+    assert outs[0, 7].isnan().all() and outs[0, 9].isinf().all()
+
+
 @pytest.mark.parametrize("columns", [64, 576, 4096, 33024])
 def test_round_to_int8(device, dtype, columns):
     matrix = torch.randn(4, columns, dtype=dtype, device=device)

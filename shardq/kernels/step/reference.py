@@ -74,10 +74,9 @@ def decode_merged(
         return
     weight, update = ops.dequantize(packed, fmt, torch.float32), up.float() @ down.float() * scale
     out.copy_(weight + update)
-    if (
-        out.dtype in DROPPED_BITS
-    ):  # An update of more than a few last bits is safe without a dither.
-        is_small = update.abs() <= weight.abs() * 2.0 ** (DROPPED_BITS[out.dtype] - 22)
+    if out.dtype in DROPPED_BITS:
+        # An update of more than a few last bits is safe without a dither.
+        is_small = update.abs() < weight.abs() * 2.0 ** (DROPPED_BITS[out.dtype] - 22)
         out.copy_(dithered(update.add_(weight.to(out.dtype)), out.dtype).where(is_small, out))
 
 

@@ -152,6 +152,40 @@ def pair_of(value, DTYPE: tl.constexpr):
     return _to_half(value, DTYPE) * 0x10001
 
 
+# For two neighbours: $0 is both results, and each argument takes two numbers. Where an update is
+# small, the last `fma` is negative, and its sign makes the mask.
+_ADD_DITHERED = tl.constexpr("""{
+    .reg .b32 a, b, c, nearest, small, mask;
+    fma.rn.f32 a, $3, $5, $1; fma.rn.f32 b, $4, $6, $2; cvt.rn.bf16x2.f32 nearest, b, a;
+    cvt.rn.bf16x2.f32 small, $2, $1; shl.b32 a, small, 16; and.b32 b, small, 0xFFFF0000;
+    fma.rn.f32 a, $3, $5, a; fma.rn.f32 b, $4, $6, b;
+    add.s32 a, a, $7; add.s32 b, b, $8; prmt.b32 small, a, b, 0x7632;
+    abs.f32 a, $3; abs.f32 c, $1; neg.f32 c, c; fma.rn.f32 a, a, $9, c;
+    abs.f32 b, $4; abs.f32 c, $2; neg.f32 c, c; fma.rn.f32 b, b, $10, c;
+    prmt.b32 mask, a, b, 0xFFBB; lop3.b32 $0, mask, small, nearest, 0xCA;
+}""")
+
+
+@triton.jit
+def add_dithered(weight, update, scale, dither, DTYPE: tl.constexpr):
+    """`weight + scale * update` as DTYPE, rounded as in the reference's `decode_merged`.
+
+    Triton would convert each value alone, which takes several times as long as a pair.
+    """
+    dropped: tl.constexpr = 16 if DTYPE == tl.bfloat16 else 13
+    bound = tl.abs(scale) * 2 ** (22 - dropped)
+    if _PLAIN or tl.float16 == DTYPE:
+        total = (weight.to(DTYPE).to(tl.float32) + update * scale).to(tl.int32, bitcast=True)
+        small = ((total + dither) >> dropped << dropped).to(tl.float32, bitcast=True)
+        is_small = tl.abs(update) * bound < tl.abs(weight)
+        return tl.where(is_small, small, weight + update * scale).to(DTYPE)
+    else:
+        operands = [weight, update, scale, dither, bound]
+        return tl.inline_asm_elementwise(
+            _ADD_DITHERED, "=r,r,r,r,r,r,r,r,r,r,r", operands, tl.bfloat16, True, 2
+        )
+
+
 @triton.jit
 def multiply_pairs(left, right, DTYPE: tl.constexpr):
     """Multiply the halves of two words as DTYPE."""

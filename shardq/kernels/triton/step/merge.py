@@ -20,6 +20,7 @@ from torch import Tensor
 from shardq.format import RowFormat, ceil_div
 from shardq.kernels.step.reference import DITHER_STEPS
 from shardq.kernels.triton.launch import Kernel, aligned, device_tables, layout_constants
+from shardq.kernels.triton.ptx import add_dithered
 from shardq.kernels.triton.step.tile import decode_spans
 
 # Rows, columns and warps of a program; tuned on an H100.
@@ -53,23 +54,18 @@ def _update(
         right = tl.reshape(right, (16, WIDTH))
         left = tl.load(up + rows * RANK + wide, (rows < ROWS) & (wide < RANK), 0.0)
         update = tl.dot(left.to(DTYPE), right, update)
-    update = update.to(DTYPE)  # On other cards than Hopper it passes through shared memory.
     # The axes are warp, half of the tile, row, strip, pair, span, and place in the pair.
     update = tl.reshape(update, (HEIGHT // 16, 2, 8, WIDTH // 32, 4, 4, 2))
     return tl.reshape(tl.permute(update, (3, 1, 0, 2, 5, 4, 6)), (HEIGHT * WIDTH // 8, 8))
 
 
 @triton.jit
-def _dithered(values, row, column, DTYPE: tl.constexpr):
-    """The reference's `dithered`, for spans of 8 that start at `row` and `column`."""
+def _dither(row, column, DTYPE: tl.constexpr):
+    """What the reference's `dithered` adds, for spans of 8 that start at `row` and `column`."""
     dropped: tl.constexpr = 16 if DTYPE == tl.bfloat16 else 13
     of_span = ((row * _BY_ROW + column // 8 * _BY_SPAN) & 0xFFFF) >> 16 - dropped
     of_column = (tl.arange(0, 8)[None, :] * _BY_COLUMN & 0xFFFF) >> 16 - dropped
-    bits = values.to(tl.int32, bitcast=True) + (of_span ^ of_column)
-    if DTYPE == tl.bfloat16:
-        return (bits >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-    else:
-        return (bits >> 13 << 13).to(tl.float32, bitcast=True).to(DTYPE)
+    return of_span ^ of_column
 
 
 @triton.jit(do_not_specialize=["scale_bits"])
@@ -98,10 +94,8 @@ def merge_kernel(
         update = _update(
             down, up, first_row, first_column, ROWS, columns, RANK, HEIGHT, WIDTH, dtype
         )
-        update = update.to(tl.float32) * scale_bits.to(tl.float32, bitcast=True)
-        is_small = tl.abs(update) <= tl.abs(weight) * (2**-6 if dtype == tl.bfloat16 else 2**-9)
-        small = _dithered(weight.to(dtype).to(tl.float32) + update, row, column, dtype)
-        weight = tl.where(is_small, small, (weight + update).to(dtype))
+        scale = scale_bits.to(tl.float32, bitcast=True)
+        weight = add_dithered(weight, update, scale, _dither(row, column, dtype), dtype)
 
     column += tl.arange(0, 8)[None, :]
     live = ((ROWS % HEIGHT == 0) | (row < ROWS)) & ((columns % WIDTH == 0) | (column < columns))
