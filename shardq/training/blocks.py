@@ -214,6 +214,9 @@ class BlockRunner:
         """Whether this block keeps its activations: the last do, as backward frees those first."""
         if index == 0:
             pooled = self.graphs.pooled_bytes(hidden.device) if self.graphs else 0
+            if self.graphs is not None and self._headroom.may_need(hidden, pooled):
+                self.graphs.drop(hidden.device)
+                pooled = self.graphs.pooled_bytes(hidden.device)
             self._headroom.begin(hidden, pooled)
             if self.budget is not None:
                 self.kept = self.budget.begin(hidden, length, self.kind_of_pass, pooled)

@@ -61,6 +61,14 @@ class Headroom:
         self._gauge: GpuGauge | None = None
         self._free: float | None = None  # Asked once a pass, and only if someone wants to know.
 
+    def may_need(self, hidden: Tensor, pooled_bytes: int) -> bool:
+        """Whether a pass of more tokens than any before it may not fit beside the graphs' pools."""
+        growth = hidden.shape[:-1].numel() / max(self._most_tokens, 1)
+        if growth <= 1 or not pooled_bytes or (gauge := gauge_for(hidden.device)) is None:
+            return False
+        start = gauge.allocated()
+        return start + (self._peak - start) * growth > gauge.usable() - pooled_bytes
+
     def begin(self, hidden: Tensor, pooled_bytes: int) -> None:
         is_known = hidden.shape[:-1].numel() <= self._most_tokens
         self._gauge = gauge_for(hidden.device) if is_known else None

@@ -57,6 +57,11 @@ class Graphs:
     def end_pass(self) -> None:
         self._is_open = False
 
+    def drop(self, device: torch.device) -> None:
+        """Give their memory back."""
+        self._shared = _Recordings()
+        self._drop_own(device)
+
     def _drop_own(self, device: torch.device) -> None:
         torch.get_device_module(device).synchronize(device)  # Their pool may still be in use.
         self._own, self._has_grown = _Recordings(), True
@@ -106,6 +111,6 @@ class Graphs:
             into.pool = into.pool or Pool(device)
             into[key] = Recording(call, into.pool, *modes)
         except RuntimeError as error:
-            self._failed, self._shared = True, _Recordings()
-            self._drop_own(device)
+            self._failed = True
+            self.drop(device)
             warnings.warn(f"shardq runs blocks without CUDA graphs: {error}", stacklevel=1)

@@ -172,6 +172,23 @@ def test_a_full_card_runs_without_graphs(device, replays, monkeypatch):
     assert not replays and optimized_parts(models[0]).runners[0].graphs is not None
 
 
+@pytest.mark.parametrize(("room", "stays"), [(1 << 40, True), (2 << 30, False)])
+def test_graphs_make_way_for_a_larger_batch(device, replays, monkeypatch, room, stays):
+    gauge = SimpleNamespace(usable=lambda: room, allocated=int, peak=lambda: 1 << 30)
+    gauge.pooled = lambda: 1 << 20
+    monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
+    models = warmed(device)
+    assert_same(*models, batch(device))
+    graphs = optimized_parts(models[0]).runners[0].graphs
+    assert graphs._shared
+    ids = tiny.TOKENS.repeat(32, 1).to(device)
+    assert_same(*models, {"input_ids": ids, "labels": ids})
+    assert bool(graphs._shared) == stays
+    replays.clear()
+    assert_same(*models, batch(device))
+    assert replays
+
+
 def test_graphs_wait_for_a_gpu_that_has_caught_up_twice_in_a_row():
     watched, slower = pace.Pace(), []
     for has_caught_up in (True, False, True, True, False):

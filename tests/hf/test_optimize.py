@@ -317,7 +317,8 @@ def test_compiled_blocks_replay_dropout(device, monkeypatch, activations):
 
 
 @pytest.mark.gpu
-def test_auto_fits_under_any_cap_that_recompute_fits(device):
+@pytest.mark.parametrize("compile", [None, True])
+def test_auto_fits_under_any_cap_that_recompute_fits(device, compile):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12}
     sizes |= {"head_dim": 128, "vocab_size": 32000, "initializer_range": 0.02}
     model = build(device, dtype=torch.bfloat16, **sizes)
@@ -339,7 +340,8 @@ def test_auto_fits_under_any_cap_that_recompute_fits(device):
     try:
         train(total, activations="recompute", compile=False)
         least = torch.cuda.max_memory_reserved()
-        kept = [train(least + (spare << 30), activations="auto") for spare in (0, 4, 12)]
+        caps = (least + (spare << 30) for spare in (0, 4, 12))
+        kept = [train(cap, activations="auto", compile=compile) for cap in caps]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert kept[0] < kept[1] < kept[2] == 12
