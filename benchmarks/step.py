@@ -149,6 +149,8 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
     if shape := args.sharded:
         for library, ranks in _two_ranks(folder / shape, args).items():
             loads = {"SFTTrainer": LOADS["SFTTrainer"]}  # Unsloth shards only under a trainer.
+            if library.startswith("shardq"):  # Like Unsloth, this holds weights until backward.
+                loads["SFTTrainer, auto"] = replace(LOADS["SFTTrainer"], activations="auto")
             setups[shape, library] = ranks.ask("ready"), loads
     for shape in dict.fromkeys(shape for shape, _ in setups):
         write_random_model(shape, folder / shape)

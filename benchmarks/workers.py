@@ -8,13 +8,13 @@ import pkgutil
 import socket
 import traceback
 from typing import Any
+from unittest import mock
 
 from benchmarks.report import Report
 from shardq.finetune.setup import memory
 
 
-def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any, variables: dict[str, str]) -> None:
-    os.environ.update(variables)
+def _serve(maker: str, arguments: tuple[Any, ...], pipe: Any) -> None:
     subject = None
     while True:
         try:
@@ -40,10 +40,9 @@ class Worker:
         os.environ.update(memory.EXPANDABLE if expandable else {})
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(maker, arguments, theirs, variables), daemon=True
-        )
-        self._process.start()
+        self._process = context.Process(target=_serve, args=(maker, arguments, theirs), daemon=True)
+        with mock.patch.dict(os.environ, variables):  # From its start: imports read some of them.
+            self._process.start()
         theirs.close()
 
     def ask(self, method: str, *values: Any) -> Worker:
