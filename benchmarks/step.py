@@ -128,7 +128,7 @@ def _setups(shape: str, folder: Path, args: Any) -> dict[str, tuple[Worker, dict
 
 
 def _two_ranks(folder: Path, args: Any) -> dict[str, Ranks]:
-    """Each library with its base sharded, and whole: Unsloth's FSDP2 mode keeps one that fits."""
+    """With the base sharded, and whole on each rank, as Unsloth's FSDP2 mode prefers it."""
     setups = {}
     for base, is_whole in (("sharded", False), ("whole", True)):
         if args.rivals:
@@ -149,7 +149,7 @@ def compare_steps(args: Any, folder: Path, report: Report) -> None:
     if shape := args.sharded:
         for library, ranks in _two_ranks(folder / shape, args).items():
             loads = {"SFTTrainer": LOADS["SFTTrainer"]}  # Unsloth shards only under a trainer.
-            if library.startswith("shardq"):  # Like Unsloth, this holds weights until backward.
+            if library.startswith("shardq"):  # Like Unsloth, auto holds weights until backward.
                 loads["SFTTrainer, auto"] = replace(LOADS["SFTTrainer"], activations="auto")
             setups[shape, library] = ranks.ask("ready"), loads
     for shape in dict.fromkeys(shape for shape, _ in setups):

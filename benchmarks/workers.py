@@ -41,7 +41,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(maker, arguments, theirs), daemon=True)
-        with mock.patch.dict(os.environ, variables):  # From its start: imports read some of them.
+        with mock.patch.dict(os.environ, variables):  # The child's imports read some of them.
             self._process.start()
         theirs.close()
 

@@ -33,6 +33,8 @@ _dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
 _jit_tracing = find("torch:_C._is_tracing")
 # The number of the backward that this thread is running, or -1.
 backward_number = find("torch:_C._current_graph_task_id") or (lambda: -1)
+# Whether that backward was called with `retain_graph`.
+retains_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
 
 
 def disowned(view: Tensor) -> Tensor:

@@ -215,13 +215,13 @@ class BlockRunner:
         if index == 0:
             pooled = self.graphs.pooled_bytes(hidden.device) if self.graphs else 0
             if self.graphs is not None and self._headroom.may_need(hidden, pooled):
-                self.graphs.drop(hidden.device)
+                self.graphs.drop()
                 pooled = self.graphs.pooled_bytes(hidden.device)
             self._headroom.begin(hidden, pooled)
             if self.budget is not None:
                 self.kept = self.budget.begin(hidden, length, self.kind_of_pass, pooled)
             if self.graphs is not None:
-                self.graphs.begin_forward((hidden.shape, self.kept), hidden.device)
+                self.graphs.begin_forward((hidden.shape, self.kept))
         return index >= len(self.blocks) - self.kept
 
     def _end(self, index: int, hidden: Tensor, output: Tensor) -> None:

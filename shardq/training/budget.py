@@ -58,6 +58,9 @@ class Headroom:
 
     def __init__(self) -> None:
         self._most_tokens = self._peak = self._pooled = 0
+        # What the largest pass added to the bytes that were allocated at its start.
+        self._start: int | None = None
+        self._working = 0
         self._gauge: GpuGauge | None = None
         self._free: float | None = None  # Asked once a pass, and only if someone wants to know.
 
@@ -66,12 +69,14 @@ class Headroom:
         growth = hidden.shape[:-1].numel() / max(self._most_tokens, 1)
         if growth <= 1 or not pooled_bytes or (gauge := gauge_for(hidden.device)) is None:
             return False
-        start = gauge.allocated()
-        return start + (self._peak - start) * growth > gauge.usable() - pooled_bytes
+        return gauge.allocated() + self._working * growth > gauge.usable() - pooled_bytes
 
     def begin(self, hidden: Tensor, pooled_bytes: int) -> None:
         is_known = hidden.shape[:-1].numel() <= self._most_tokens
-        self._gauge = gauge_for(hidden.device) if is_known else None
+        gauge = gauge_for(hidden.device)
+        if gauge is not None and not is_known and self._start is None:
+            self._start = gauge.allocated()
+        self._gauge = gauge if is_known else None
         self._pooled, self._free = pooled_bytes, None
 
     def fits(self, size: int) -> bool | None:
@@ -86,6 +91,8 @@ class Headroom:
         """Note the peak now, since the caller may reset torch's counter between steps."""
         if tokens > self._most_tokens and (gauge := gauge_for(device)) is not None:
             self._most_tokens, self._peak = tokens, max(self._peak, gauge.peak())
+            self._working = gauge.peak() - (self._start or 0)
+        self._start = None
 
 
 @dataclass

@@ -48,6 +48,8 @@ class CudaRecorder:
             raise RuntimeError(f"{len(taken)} other models hold graphs, and all the streams")
         self._alive.add(self)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # For the same reason, they die together.
+        # A replay may still be running in the pool when that is freed.
+        weakref.finalize(self, torch.cuda.synchronize, device).atexit = False
 
     def rehearse(self, function: Callable[[], Any]) -> None:
         """Libraries allocate their workspaces at a stream's first use, which no graph may hold."""

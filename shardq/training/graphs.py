@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
+from weakref import WeakSet
 
 import torch
 
@@ -34,37 +35,37 @@ class Graphs:
         self._size: Hashable = None
         self._repeats, self._steady_at = 0, _STEADY_PASSES
         self._failed = self._has_grown = self._is_open = self._has_warned = False
-        self._pooled_bytes = 0
+        # A dropped pool lives on until the forwards that used it have had their backward.
+        self._pools: WeakSet[Pool] = WeakSet()
+        self._pooled_bytes = self._counted_pools = 0
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return Graphs, (self._blocks,)  # A copy records its own.
 
     def pooled_bytes(self, device: torch.device) -> int:
         """Reserved for the graphs alone, though not allocated."""
-        if self._has_grown:
+        if self._has_grown or len(self._pools) != self._counted_pools:
+            if len(self._pools) < self._counted_pools:
+                torch.cuda.empty_cache()
             self._pooled_bytes = budget.gauge_for(device).pooled()  # type: ignore[union-attr]
-            self._has_grown = False
+            self._has_grown, self._counted_pools = False, len(self._pools)
         return self._pooled_bytes
 
-    def begin_forward(self, size: Hashable, device: torch.device) -> None:
+    def begin_forward(self, size: Hashable) -> None:
         """A second forward before the first's backward would overwrite resident activations."""
         self._repeats = self._repeats + 1 if size == self._size and not self._is_open else 0
         self._size, self._is_open = size, True
         if self._own and not self._repeats:
             self._steady_at *= _PATIENCE
-            self._drop_own(device)
+            self._own = _Recordings()
+            torch.cuda.empty_cache()
 
     def end_pass(self) -> None:
         self._is_open = False
 
-    def drop(self, device: torch.device) -> None:
-        """Give their memory back."""
-        self._shared = _Recordings()
-        self._drop_own(device)
-
-    def _drop_own(self, device: torch.device) -> None:
-        torch.get_device_module(device).synchronize(device)  # Their pool may still be in use.
-        self._own, self._has_grown = _Recordings(), True
+    def drop(self) -> None:
+        """Forget all recordings, to free their pools."""
+        self._shared, self._own = _Recordings(), _Recordings()
         torch.cuda.empty_cache()
 
     def run(
@@ -106,11 +107,12 @@ class Graphs:
         return self._shared[key].replay(call) if key in self._shared else None
 
     def _record(self, into: _Recordings, key: Hashable, call: Call, *modes: bool) -> None:
-        self._has_grown, device = True, call.inputs[0].device
+        self._has_grown = True
         try:
-            into.pool = into.pool or Pool(device)
+            into.pool = into.pool or Pool(call.inputs[0].device)
+            self._pools.add(into.pool)
             into[key] = Recording(call, into.pool, *modes)
         except RuntimeError as error:
             self._failed = True
-            self.drop(device)
+            self.drop()
             warnings.warn(f"shardq runs blocks without CUDA graphs: {error}", stacklevel=1)

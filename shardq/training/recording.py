@@ -231,7 +231,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        recording, saved = ctx.recording, ctx.saved_tensors
+        saved, recording = ctx.saved_tensors, ctx.recording
         tensors = [*saved[: recording.input_count], *ctx.weights]
         recording.load(tensors)
         if not recording.resident:
@@ -251,4 +251,6 @@ class _Replay(torch.autograd.Function):
         grads = [grad.clone() for grad in recording.grads]
         if ctx.trained:
             grads += torch_internals.unflatten(grads.pop(), ctx.trained)
+        if not torch_internals.retains_graph():
+            del ctx.recording  # Or a loop's last `loss` would keep the pool from being freed.
         return None, None, *grads

@@ -3,6 +3,7 @@ recorded operators on the recorded tensors, and runs no Python of the model's.""
 
 from functools import partial
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
@@ -85,17 +86,18 @@ def count_replays(monkeypatch, device):
             weights = map(recording._plain, tensors[own.input_count :])
             assert tuple(weight.data_ptr() for weight in weights) == own.addresses
         if isinstance(own.pool.recorder, TapeRecorder):  # As graphs that share a pool may do.
-            for later in made.get(own.pool, [])[own.number + 1 :]:
-                for activation in later.activations if later.resident else ():
-                    activation.fill_(255)
+            for later in made:
+                if later.pool is own.pool and later.number > own.number and later.resident:
+                    for activation in later.activations:
+                        activation.fill_(255)
 
-    made, record = {}, recording.Recording.__init__
+    made, record = WeakSet(), recording.Recording.__init__
 
     def noted(own, call, pool, keeps, resident, in_place):
         own.addresses = None
         record(own, call, pool, keeps, resident, in_place)
         own.addresses = in_place and call.addresses()
-        made.setdefault(pool, []).append(own)
+        made.add(own)
 
     monkeypatch.setattr(recording.Recording, "load", counted)
     monkeypatch.setattr(recording.Recording, "__init__", noted)

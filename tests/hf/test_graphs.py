@@ -172,18 +172,31 @@ def test_a_full_card_runs_without_graphs(device, replays, monkeypatch):
     assert not replays and optimized_parts(models[0]).runners[0].graphs is not None
 
 
-@pytest.mark.parametrize(("room", "stays"), [(1 << 40, True), (2 << 30, False)])
-def test_graphs_make_way_for_a_larger_batch(device, replays, monkeypatch, room, stays):
-    gauge = SimpleNamespace(usable=lambda: room, allocated=int, peak=lambda: 1 << 30)
-    gauge.pooled = lambda: 1 << 20
+@pytest.mark.parametrize("together", [False, True], ids=["in turn", "one backward"])
+@pytest.mark.parametrize("gib", [1000, 16])
+def test_graphs_make_way_for_a_larger_batch(device, replays, monkeypatch, gib, together):
+    gauge = SimpleNamespace(usable=lambda: gib << 30, allocated=int, peak=lambda: 4 << 30)
+    gauge.pooled = int
     monkeypatch.setattr(budget, "gauge_for", lambda _: gauge)
     models = warmed(device)
-    assert_same(*models, batch(device))
     graphs = optimized_parts(models[0]).runners[0].graphs
-    assert graphs._shared
-    ids = tiny.TOKENS.repeat(32, 1).to(device)
-    assert_same(*models, {"input_ids": ids, "labels": ids})
-    assert bool(graphs._shared) == stays
+    gauge.pooled = lambda: len(graphs._pools) << 20
+    gauge.allocated = lambda: 5 << 30  # The optimizer's state came after the measured peak.
+    ids, grads = tiny.TOKENS.repeat(32, 1).to(device), []
+    for model in reversed(models):
+        model(**batch(device)).loss.backward()
+        loss = model(**batch(device)).loss  # It stays bound, as in a loop.
+        if not together:
+            loss.backward()
+        assert bool(graphs._pools) == (model is models[0])
+        larger = model(ids, labels=ids).loss
+        is_held = bool(graphs._pools)
+        (loss + larger if together else larger).backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+        model.zero_grad()
+    assert relative_error(*grads) < 5e-3
+    assert is_held == (gib > 16 or together)
+    assert bool(graphs.pooled_bytes(device)) == (gib > 16)
     replays.clear()
     assert_same(*models, batch(device))
     assert replays

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardq
 from benchmarks.live_bytes import LiveBytes
 from shardq.hf.families.blocks import specs_of
 from shardq.hf.optimize.api import optimized_parts
@@ -183,6 +184,16 @@ def test_the_last_norm_needs_less_memory_than_a_block(trained, monkeypatch):
     assert peaks[0] < 0.9 * live.peak
     ours.zero_grad()
     assert_alike(ours.float(), stock.float(), batch(cpu))
+
+
+def test_the_last_norm_keeps_its_keyword_and_may_be_a_function(device):
+    ours, stock = pair(device)
+    bodies, hidden = [m.get_base_model().model for m in (ours, stock)], torch.randn(3, 64)
+    assert torch.equal(*(body.norm(hidden_states=hidden.to(device)) for body in bodies))
+    for body in bodies:
+        del body.norm
+        body.norm = torch.tanh
+    assert_alike(shardq.optimize_(ours), stock, batch(device))
 
 
 def test_the_real_limit_is_where_tiles_begin(device, products):

@@ -59,8 +59,10 @@ class FastPath:
         self.off = None if isinstance(found, set) else found or f"it has no entry for {kind} models"
 
     def tile_last_norm_(self) -> None:
-        """It works in float32, so whole it would need more memory than a block in tiles."""
-        for norm in self.owner.norm.modules():  # PEFT may have wrapped it, with a copy.
+        """Let it take long batches in tiles: whole, its float32 copies would set the peak."""
+        last = getattr(self.owner, "norm", None)
+        # With `modules_to_save`, PEFT wraps it together with a copy.
+        for norm in last.modules() if isinstance(last, nn.Module) else ():
             if tree.plain_class(norm) in self._classes and has_stock_forward(norm):
                 replace_forward(norm, _norm_by_tiles)
 
@@ -264,8 +266,8 @@ class FastPath:
                     weights[f"{names[0]}.peaks"] = peaks
 
 
-def _norm_by_tiles(norm: Any, hidden: Tensor) -> Tensor:
-    forward = partial(type(norm).forward, norm)
+def _norm_by_tiles(norm: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    forward, (hidden,) = partial(type(norm).forward, norm), (*args, *kwargs.values())
     tiles = 1 if torch.compiler.is_compiling() else sizes.tiles_for(hidden.shape[:-1].numel())
     if tiles == 1:
         return forward(hidden)

@@ -152,8 +152,8 @@ def pair_of(value, DTYPE: tl.constexpr):
     return _to_half(value, DTYPE) * 0x10001
 
 
-# For two neighbours: $0 is both results, and each argument takes two numbers. Where an update is
-# small, the last `fma` is negative, and its sign makes the mask.
+# For two neighbouring values. $0 is both results, $1-2 the weights, $3-4 the updates, $5-6 the
+# scale, $7-8 the dithers and $9-10 the bound. The last two `fma`s are negative for a small update.
 _ADD_DITHERED = tl.constexpr("""{
     .reg .b32 a, b, c, nearest, small, mask;
     fma.rn.f32 a, $3, $5, $1; fma.rn.f32 b, $4, $6, $2; cvt.rn.bf16x2.f32 nearest, b, a;
