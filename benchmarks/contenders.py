@@ -70,6 +70,7 @@ class Contender:
         step, times = self.prepare(load), []
         if gpu:  # As in a new process: shardq reads the peak to see what is free.
             gc.collect()
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         try:
             step()
